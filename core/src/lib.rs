@@ -1,0 +1,1 @@
+//! Memory plan, slot cache and forward pass, without std or alloc.

@@ -1,0 +1,1 @@
+//! An independent reference and the tests that judge the engine by it.

@@ -1,0 +1,3 @@
+//! The host: files, threads, memory limits, containers and conversion.
+
+pub mod source;

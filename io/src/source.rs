@@ -1,0 +1,17 @@
+//! Where a checkpoint's files come from: a folder here, or a hub above this crate.
+
+use std::io;
+
+/// A flat set of named files that do not change while they are read.
+///
+/// Errors name the file. Reads come from several threads at once.
+pub trait Source: Sync {
+    /// What a user would type to name this source again: a folder, or a hub id with its revision.
+    fn location(&self) -> String;
+
+    /// The length of a file in bytes, or `None` if there is no such file.
+    fn len(&self, name: &str) -> io::Result<Option<u64>>;
+
+    /// Fills `buffer` from `offset_bytes` on.
+    fn read_at(&self, name: &str, offset_bytes: u64, buffer: &mut [u8]) -> io::Result<()>;
+}

@@ -1,0 +1,1 @@
+//! Weight codecs and SIMD kernels, without std or alloc.

@@ -1,0 +1,1 @@
+//! Runs Mixture-of-Experts models far larger than RAM.
