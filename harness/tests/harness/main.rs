@@ -1,0 +1,1 @@
+//! The one integration test binary of the harness: add a module for each subject.
