@@ -1,0 +1,225 @@
+//! One request to the hub, with its redirects, and what the reply means.
+//!
+//! We follow redirects ourselves, because the hub states a file's commit and length on the redirect, and so
+//! that the token goes to the endpoint's own scheme, host and port and nowhere else.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use oxiri::Iri;
+use ureq::http::{HeaderValue, Response, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use super::names::Repository;
+use super::retry::Fault;
+use super::{HubError, HubSettings};
+
+const MAX_REDIRECTS: usize = 10;
+const IDLE_CONNECTIONS_PER_HOST: usize = 64;
+
+pub(super) struct Client {
+    agent: Agent,
+    endpoint: String,
+    origin: Origin,
+    authorization: Option<HeaderValue>,
+}
+
+#[derive(PartialEq)]
+struct Origin {
+    secure: bool,
+    host: String,
+    port: u16,
+}
+
+impl Origin {
+    fn of(url: &str) -> Option<Self> {
+        let uri: Uri = url.parse().ok()?;
+        let (secure, default_port) = match uri.scheme_str()? {
+            "https" => (true, 443),
+            "http" => (false, 80),
+            _ => return None,
+        };
+        Some(Self {
+            secure,
+            host: uri.host()?.to_ascii_lowercase(),
+            port: uri.port_u16().unwrap_or(default_port),
+        })
+    }
+}
+
+impl Client {
+    pub(super) fn new(settings: &HubSettings) -> Result<Self, HubError> {
+        let endpoint = settings.endpoint.trim().trim_end_matches('/').to_owned();
+        let origin = Origin::of(&endpoint).filter(|_| !endpoint.contains(['?', '#']));
+        let origin = origin.ok_or(HubError::InvalidEndpoint)?;
+        let bearer = |token: &String| HeaderValue::try_from(format!("Bearer {}", token.trim()));
+        let authorization =
+            settings.token.as_ref().map(bearer).transpose().map_err(|_| HubError::InvalidToken)?;
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is a far smaller C build")]
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let stall = Some(settings.stall_timeout);
+        let config = Agent::config_builder()
+            .user_agent(concat!("wastenot/", env!("CARGO_PKG_VERSION")))
+            .accept_encoding("identity")
+            .tls_config(tls.build())
+            .proxy(settings.proxy.clone())
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .max_idle_connections_per_host(IDLE_CONNECTIONS_PER_HOST)
+            .max_idle_connections(2 * IDLE_CONNECTIONS_PER_HOST)
+            .timeout_resolve(stall)
+            .timeout_connect(stall)
+            .timeout_per_write(stall)
+            .timeout_per_read(stall);
+        Ok(Self { agent: config.build().new_agent(), endpoint, origin, authorization })
+    }
+
+    pub(super) fn endpoint(&self) -> &str {
+        &self.endpoint
+    }
+
+    pub(super) fn host(&self) -> String {
+        self.origin.host.clone()
+    }
+
+    /// Stops at a redirect that states the file's length: the address in it may be signed for GET alone.
+    pub(super) fn head(&self, url: &str) -> Result<Reply, Fault> {
+        self.follow(url, None)
+    }
+
+    pub(super) fn get(&self, url: &str, range: &Range<u64>) -> Result<Reply, Fault> {
+        self.follow(url, Some(range))
+    }
+
+    fn follow(&self, url: &str, range: Option<&Range<u64>>) -> Result<Reply, Fault> {
+        let (mut url, mut commit) = (url.to_owned(), None);
+        for _ in 0..=MAX_REDIRECTS {
+            let mut reply = Reply { response: self.send(&url, range)?, url, commit: None };
+            reply.commit = commit.or_else(|| reply.header("x-repo-commit").map(str::to_owned));
+            let Some(location) =
+                reply.header("location").filter(|_| reply.response.status().is_redirection())
+            else {
+                return Ok(reply);
+            };
+            url = Iri::parse_unchecked(reply.url.as_str()).resolve_unchecked(location).into_inner();
+            if range.is_none() && reply.number("x-linked-size").is_some() {
+                return Ok(Reply { url, ..reply });
+            }
+            commit = reply.commit;
+        }
+        Err(Fault::Lasting("the server redirects without end".to_owned()))
+    }
+
+    fn send(&self, url: &str, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
+        let origin =
+            Origin::of(url).filter(|origin| origin.secure || !self.origin.secure).ok_or_else(|| {
+                Fault::Lasting(
+                    "the server redirects to an address that is malformed or not secure".to_owned(),
+                )
+            })?;
+        let mut request = match range {
+            Some(range) => {
+                self.agent.get(url).header("range", format!("bytes={}-{}", range.start, range.end - 1))
+            }
+            None => self.agent.head(url),
+        };
+        if let Some(authorization) = self.authorization.as_ref().filter(|_| origin == self.origin) {
+            request = request.header("authorization", authorization);
+        }
+        request.call().map_err(|error| connection_fault(&origin.host, error))
+    }
+}
+
+fn connection_fault(host: &str, error: ureq::Error) -> Fault {
+    let tls_error = match &error {
+        ureq::Error::Rustls(error) => Some(error),
+        ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
+        _ => None,
+    };
+    match tls_error {
+        Some(error @ rustls::Error::InvalidCertificate(_)) => Fault::Lasting(format!(
+            "{host}: {error}; if a proxy inspects your traffic, add its certificate to the system's"
+        )),
+        _ => Fault::passing(format!("no answer from {host}: {error}")),
+    }
+}
+
+pub(super) struct Reply {
+    pub(super) response: Response<Body>,
+    /// Where the redirects led.
+    pub(super) url: String,
+    /// The first commit that was named on the way.
+    pub(super) commit: Option<String>,
+}
+
+impl Reply {
+    pub(super) fn header(&self, name: &str) -> Option<&str> {
+        self.response.headers().get(name)?.to_str().ok()
+    }
+
+    pub(super) fn number(&self, name: &str) -> Option<u64> {
+        self.header(name)?.parse().ok()
+    }
+
+    pub(super) fn is_found(&self) -> bool {
+        let status = self.response.status();
+        status.is_success() || (status.is_redirection() && self.number("x-linked-size").is_some())
+    }
+
+    /// Whether only the file is missing. Mirrors leave out the error code.
+    pub(super) fn is_absent(&self) -> bool {
+        self.response.status() == 404 && matches!(self.header("x-error-code"), None | Some("EntryNotFound"))
+    }
+
+    pub(super) fn file_len(&self) -> Option<u64> {
+        self.number("x-linked-size").or_else(|| self.number("content-length"))
+    }
+
+    pub(super) fn status_line(&self) -> String {
+        let status = self.response.status();
+        match self.header("x-error-message") {
+            Some(message) => format!("the server answers {status}: {message}"),
+            None => format!("the server answers {status}"),
+        }
+    }
+
+    /// From `Retry-After`, in seconds or as a date, or from the hub's `RateLimit: "resolvers";r=0;t=55`.
+    fn asked_pause(&self) -> Option<Duration> {
+        let until_date = || {
+            let date = httpdate::parse_http_date(self.header("retry-after")?).ok()?;
+            date.duration_since(SystemTime::now()).ok()
+        };
+        let until_next_window = || {
+            let limit = self.header("ratelimit").filter(|_| self.response.status() == 429)?;
+            limit
+                .split(';')
+                .find_map(|part| part.trim().strip_prefix("t=")?.parse().ok())
+                .map(Duration::from_secs)
+        };
+        self.number("retry-after").map(Duration::from_secs).or_else(until_date).or_else(until_next_window)
+    }
+
+    /// What a reply without the file means.
+    pub(super) fn refusal(&self, repository: &Repository) -> Fault {
+        let id = repository.id.clone();
+        let bad_token = self.header("x-error-message") == Some("Invalid credentials in Authorization header");
+        match (self.response.status().as_u16(), self.header("x-error-code")) {
+            (408 | 425 | 429 | 500.., _) => Fault::Passing {
+                cause: self.status_line(),
+                asked_pause: self.asked_pause().unwrap_or_default(),
+            },
+            (_, Some("GatedRepo")) => HubError::Gated { id }.into(),
+            (_, Some("RevisionNotFound")) => {
+                HubError::NoSuchRevision { id, revision: repository.revision.clone() }.into()
+            }
+            (401, _) if bad_token => HubError::TokenRejected.into(),
+            // The hub answers 401 for a missing model too, so as not to reveal which private ones exist.
+            (401 | 404, _) => HubError::NoSuchModel { id }.into(),
+            _ => Fault::Lasting(self.status_line()),
+        }
+    }
+}

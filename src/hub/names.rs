@@ -1,0 +1,57 @@
+//! Model ids, revisions and file names, and how they are spelt in an address.
+
+use std::fmt;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::HubError;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub(super) struct Repository {
+    pub(super) id: String,
+    pub(super) revision: String,
+}
+
+pub(super) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The hub's rule for the name of an owner or a model.
+fn is_id_part(part: &str) -> bool {
+    (1..=96).contains(&part.len())
+        && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+        && part.trim_matches(['-', '.']) == part
+        && !part.contains("--")
+        && !part.contains("..")
+}
+
+/// Whether `path` has no step that a server could take to lead elsewhere, escaped or not.
+fn stays_inside(path: &str) -> bool {
+    path.split(['/', '\\']).all(|step| !matches!(step, "" | "." | "..")) && !path.contains(char::is_control)
+}
+
+impl Repository {
+    pub(super) fn parse(name: &str) -> Result<Self, HubError> {
+        let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
+        if !(id.splitn(2, '/').all(is_id_part) && stays_inside(revision)) {
+            return Err(HubError::InvalidId(name.to_owned()));
+        }
+        Ok(Self { id: id.to_owned(), revision: revision.to_owned() })
+    }
+
+    pub(super) fn file_url(&self, endpoint: &str, file: &str) -> Result<String, HubError> {
+        if !stays_inside(file) {
+            return Err(HubError::InvalidFileName(file.to_owned()));
+        }
+        let escape = |text| utf8_percent_encode(text, ESCAPED).to_string();
+        let path: Vec<_> = file.split('/').map(escape).collect();
+        Ok(format!("{endpoint}/{}/resolve/{}/{}", self.id, escape(&self.revision), path.join("/")))
+    }
+}
+
+impl fmt::Display for Repository {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}@{}", self.id, self.revision)
+    }
+}
