@@ -1,1 +1,4 @@
 //! Memory plan, slot cache and forward pass, without std or alloc.
+#![no_std]
+
+pub mod host;
