@@ -1,0 +1,144 @@
+//! Files read and written past the page cache, and files replaced in one step.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::path::{self, Path};
+use std::process;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use wastenot_core::host::ReadError;
+
+use crate::pages::Pages;
+use crate::{RECORD_ALIGN, os};
+
+/// Linux moves less than 2 GiB in one call, and macOS refuses more.
+const MAX_TRANSFER_BYTES: usize = 1 << 30;
+
+/// A file whose transfers bypass the page cache where its filesystem allows. Any thread may use it.
+///
+/// Offsets, lengths and buffer addresses must be multiples of [`RECORD_ALIGN`]. That is asserted in both modes,
+/// so that a mistake shows on every filesystem.
+#[derive(Debug)]
+pub struct DirectFile {
+    file: File,
+    direct: bool,
+}
+
+impl DirectFile {
+    /// Opens a file for reading.
+    pub fn open(path: impl AsRef<Path>, want_direct: bool) -> io::Result<Self> {
+        Self::open_with(OpenOptions::new().read(true), path.as_ref(), want_direct)
+    }
+
+    /// Opens a file for reading and writing, making it if need be. What it already holds is kept.
+    pub fn create(path: impl AsRef<Path>, want_direct: bool) -> io::Result<Self> {
+        let mut options = OpenOptions::new();
+        Self::open_with(options.read(true).write(true).create(true), path.as_ref(), want_direct)
+    }
+
+    fn open_with(options: &OpenOptions, path: &Path, want_direct: bool) -> io::Result<Self> {
+        if want_direct {
+            let mut probe = Pages::new(RECORD_ALIGN)?;
+            // Some filesystems accept the open and refuse the reads.
+            let tried = os::open(options, path, true)
+                .and_then(|file| os::read_at(&file, 0, &mut probe).map(|_| file));
+            // A failure with any other cause comes up again below, or when the bytes are needed.
+            if let Ok(file) = tried {
+                return Ok(Self { file, direct: true });
+            }
+        }
+        Ok(Self { file: os::open(options, path, false)?, direct: false })
+    }
+
+    /// Whether transfers bypass the page cache.
+    pub fn is_direct(&self) -> bool {
+        self.direct
+    }
+
+    /// The length of the file now.
+    pub fn len_bytes(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.len())
+    }
+
+    /// Cuts the file, or extends it with zeros.
+    pub fn set_len(&self, bytes: u64) -> io::Result<()> {
+        self.file.set_len(bytes)
+    }
+
+    /// Fills all of `buffer` from `offset_bytes` on.
+    pub fn read_at(&self, offset_bytes: u64, buffer: &mut [u8]) -> Result<(), ReadError> {
+        assert_aligned(offset_bytes, buffer);
+        let moved = transfer(buffer.len(), |from, to| {
+            os::read_at(&self.file, offset_bytes + from as u64, &mut buffer[from..to])
+        });
+        moved.map_err(|error| error.raw_os_error().map_or(ReadError::Truncated, ReadError::Failed))
+    }
+
+    /// Writes all of `buffer` from `offset_bytes` on.
+    pub fn write_at(&self, offset_bytes: u64, buffer: &[u8]) -> io::Result<()> {
+        assert_aligned(offset_bytes, buffer);
+        transfer(buffer.len(), |from, to| {
+            os::write_at(&self.file, offset_bytes + from as u64, &buffer[from..to])
+        })
+    }
+
+    /// Returns once everything written would survive a power cut.
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_all()
+    }
+}
+
+fn assert_aligned(offset_bytes: u64, buffer: &[u8]) {
+    assert!(
+        offset_bytes.is_multiple_of(RECORD_ALIGN as u64)
+            && buffer.len().is_multiple_of(RECORD_ALIGN)
+            && (buffer.is_empty() || buffer.as_ptr().addr().is_multiple_of(RECORD_ALIGN)),
+        "misaligned transfer of {} bytes at offset {offset_bytes}, address {:p}",
+        buffer.len(),
+        buffer.as_ptr(),
+    );
+}
+
+/// Calls `step(from, to)`, which moves some of that range, until `bytes` have been moved.
+///
+/// A direct transfer cannot start inside a block, so a part of one is moved again. Twice in a row with no whole
+/// block means the end of the file or of the disk.
+fn transfer(bytes: usize, mut step: impl FnMut(usize, usize) -> io::Result<usize>) -> io::Result<()> {
+    let mut done = 0;
+    let mut stalled = false;
+    while done < bytes {
+        match step(done, bytes.min(done.saturating_add(MAX_TRANSFER_BYTES))) {
+            Ok(moved) if moved >= RECORD_ALIGN => {
+                done += moved - moved % RECORD_ALIGN;
+                stalled = false;
+            }
+            Ok(_) if stalled => return Err(io::Error::other("the file cannot hold the whole transfer")),
+            Ok(_) => stalled = true,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// The bytes that this user may still write on the drive that holds `path`, which need not exist yet.
+pub fn free_space(path: impl AsRef<Path>) -> io::Result<u64> {
+    let path = path::absolute(path)?;
+    os::free_space(path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path))
+}
+
+/// Gives `path` these contents. After a crash or a power cut it holds either all of them or what it held before.
+pub fn replace(path: impl AsRef<Path>, contents: &[u8]) -> io::Result<()> {
+    static DRAFTS: AtomicU64 = AtomicU64::new(0);
+    let path = path::absolute(path)?;
+    let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
+    let draft = path.with_added_extension(format!("{}-{number}.tmp", process::id()));
+    let written = File::create(&draft).and_then(|mut file| {
+        file.write_all(contents)?;
+        file.sync_all()
+    });
+    written.and_then(|()| os::rename_durably(&draft, &path)).inspect_err(|_| {
+        // The first error is the one to report.
+        let _ = fs::remove_file(&draft);
+    })
+}

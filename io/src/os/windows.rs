@@ -1,0 +1,113 @@
+//! Windows.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::windows::ffi::OsStrExt;
+use std::os::windows::fs::OpenOptionsExt;
+use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
+use std::path::Path;
+use std::ptr::{self, NonNull};
+
+use windows_sys::Win32::Foundation::{ERROR_HANDLE_EOF, ERROR_IO_PENDING, TRUE};
+use windows_sys::Win32::Storage::FileSystem::{
+    FILE_FLAG_NO_BUFFERING, FILE_FLAG_OVERLAPPED, GetDiskFreeSpaceExW, MOVEFILE_REPLACE_EXISTING,
+    MOVEFILE_WRITE_THROUGH, MoveFileExW, ReadFile, WriteFile,
+};
+use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED, OVERLAPPED_0, OVERLAPPED_0_0};
+use windows_sys::Win32::System::Memory::{
+    MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_READWRITE, VirtualAlloc, VirtualFree,
+};
+use windows_sys::Win32::System::Threading::CreateEventW;
+use windows_sys::core::BOOL;
+
+/// Turns the zero of a failed call into its error.
+fn check(status: BOOL) -> io::Result<()> {
+    if status == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn wide(path: &Path) -> Vec<u16> {
+    path.as_os_str().encode_wide().chain([0]).collect()
+}
+
+pub fn map(bytes: usize) -> io::Result<NonNull<u8>> {
+    // SAFETY: new pages at an address that the system picks alias nothing.
+    let base = unsafe { VirtualAlloc(ptr::null(), bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE) };
+    NonNull::new(base.cast()).ok_or_else(io::Error::last_os_error)
+}
+
+/// # Safety
+/// `mapping` is all of what one call of [`map`] returned, and is not used again.
+pub unsafe fn unmap(mapping: NonNull<[u8]>) {
+    // SAFETY: the caller's promise.
+    unsafe { VirtualFree(mapping.as_ptr().cast(), 0, MEM_RELEASE) };
+}
+
+/// The handle is overlapped, because a synchronous one serves one thread at a time.
+pub fn open(options: &OpenOptions, path: &Path, direct: bool) -> io::Result<File> {
+    let caching = if direct { FILE_FLAG_NO_BUFFERING } else { 0 };
+    options.clone().custom_flags(FILE_FLAG_OVERLAPPED | caching).open(path)
+}
+
+pub fn read_at(file: &File, offset_bytes: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    let bytes = u32::try_from(buffer.len()).unwrap_or(u32::MAX);
+    // SAFETY: the buffer holds `bytes`, and `overlapped` returns only when the system has finished with it.
+    overlapped(file, offset_bytes, |request| unsafe {
+        ReadFile(file.as_raw_handle(), buffer.as_mut_ptr(), bytes, ptr::null_mut(), request)
+    })
+}
+
+pub fn write_at(file: &File, offset_bytes: u64, buffer: &[u8]) -> io::Result<usize> {
+    let bytes = u32::try_from(buffer.len()).unwrap_or(u32::MAX);
+    // SAFETY: as in `read_at`.
+    overlapped(file, offset_bytes, |request| unsafe {
+        WriteFile(file.as_raw_handle(), buffer.as_ptr(), bytes, ptr::null_mut(), request)
+    })
+}
+
+/// Starts a transfer and waits for it, on an event of its own since other threads use the same file.
+fn overlapped(
+    file: &File,
+    offset_bytes: u64,
+    start: impl FnOnce(*mut OVERLAPPED) -> BOOL,
+) -> io::Result<usize> {
+    // SAFETY: the call returns null or a new handle that nobody else owns.
+    let event = unsafe { HandleOrNull::from_raw_handle(CreateEventW(ptr::null(), TRUE, 0, ptr::null())) };
+    let event = OwnedHandle::try_from(event).map_err(|_| io::Error::last_os_error())?;
+    let offset = OVERLAPPED_0_0 { Offset: offset_bytes as u32, OffsetHigh: (offset_bytes >> 32) as u32 };
+    let mut request = OVERLAPPED {
+        Anonymous: OVERLAPPED_0 { Anonymous: offset },
+        hEvent: event.as_raw_handle(),
+        ..OVERLAPPED::default()
+    };
+    let request = &raw mut request;
+    let is = |error: &io::Error, code: u32| error.raw_os_error() == Some(code.cast_signed());
+    let mut moved = 0;
+    let outcome = match check(start(request)) {
+        Err(error) if !is(&error, ERROR_IO_PENDING) => Err(error),
+        // SAFETY: `request` was started on this handle, and lives until this wait ends.
+        _ => check(unsafe { GetOverlappedResult(file.as_raw_handle(), request, &mut moved, TRUE) }),
+    };
+    match outcome {
+        Err(error) if !is(&error, ERROR_HANDLE_EOF) => Err(error),
+        _ => Ok(moved as usize),
+    }
+}
+
+pub fn free_space(folder: &Path) -> io::Result<u64> {
+    // The name of a network share must end in a separator.
+    let folder = wide(&folder.join(""));
+    let mut bytes = 0;
+    // SAFETY: the path ends in a NUL, and the other two outputs are optional.
+    check(unsafe { GetDiskFreeSpaceExW(folder.as_ptr(), &mut bytes, ptr::null_mut(), ptr::null_mut()) })?;
+    Ok(bytes)
+}
+
+/// Both paths are absolute, and in one folder.
+pub fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+    // The canonical form is free of the limit of 260 characters.
+    let from = from.canonicalize()?;
+    let to = from.with_file_name(to.file_name().ok_or(io::ErrorKind::InvalidFilename)?);
+    let flags = MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH;
+    // SAFETY: both paths end in a NUL.
+    check(unsafe { MoveFileExW(wide(&from).as_ptr(), wide(&to).as_ptr(), flags) })
+}
