@@ -3,3 +3,4 @@
 #[cfg(feature = "download")]
 pub mod hub;
 pub mod image;
+pub mod text;

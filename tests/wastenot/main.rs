@@ -6,3 +6,4 @@ mod hub;
 mod images;
 #[cfg(feature = "download")]
 mod mock_hub;
+mod text;

@@ -1,1 +1,3 @@
 //! The one integration test binary of the harness: add a module for each subject.
+
+mod text;

@@ -1,0 +1,165 @@
+//! From a conversation to a prompt, in the model's own format.
+
+mod k3;
+mod kimi_linear;
+mod prompt;
+mod template;
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::files::{CONFIG, GENERATION_CONFIG, read_json};
+use super::reply::{self, ReplyParser};
+use super::{Conversation, Error, Files, Thinking, Tokenizer, ToolChoice, control};
+use prompt::PromptBuilder;
+pub use prompt::{ImagePad, Prompt};
+use template::Template;
+
+/// How the publisher means a model to be sampled.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DefaultSampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 1 keeps every token.
+    pub top_p: f32,
+    /// 0 keeps every token.
+    pub top_k: usize,
+}
+
+/// Told apart by their control tokens, which every kind of model folder has.
+#[derive(Clone, Copy, PartialEq)]
+enum Family {
+    K3,
+    KimiLinear,
+    Granite,
+}
+
+/// How a model's conversations are written, and how its replies are read.
+pub struct ChatFormat {
+    tokenizer: Arc<Tokenizer>,
+    family: Family,
+    template: Option<Template>,
+    stop_ids: Vec<u32>,
+    sampling: DefaultSampling,
+}
+
+impl ChatFormat {
+    /// Loads the tokenizer and the format. A model without a format loads too, and can continue raw text.
+    pub fn load(files: Files) -> Result<Self, Error> {
+        let tokenizer = Arc::new(Tokenizer::load(files)?);
+        let family = if tokenizer.control_id(control::K3_OPEN).is_some() {
+            Family::K3
+        } else if tokenizer.control_id(control::IM_MIDDLE).is_some() {
+            Family::KimiLinear
+        } else {
+            Family::Granite
+        };
+        let template = if family == Family::K3 { None } else { Template::load(files, &tokenizer)? };
+        let generation = read_json(files, GENERATION_CONFIG)?;
+        let stop_ids = stop_ids(&tokenizer, [&generation, &read_json(files, CONFIG)?]);
+        Ok(Self { tokenizer, family, template, stop_ids, sampling: default_sampling(family, &generation) })
+    }
+
+    /// Fixes the date that a template tells the model, which is otherwise today's.
+    pub fn set_date(&mut self, date: jiff::civil::Date) {
+        if let Some(template) = &mut self.template {
+            template.date = Some(date);
+        }
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
+    /// The tokens that end a reply, ascending.
+    pub fn stop_ids(&self) -> &[u32] {
+        &self.stop_ids
+    }
+
+    /// What to sample with when a request does not say.
+    pub fn default_sampling(&self) -> DefaultSampling {
+        self.sampling
+    }
+
+    /// The token with which Kimi-Linear or Granite starts its calls. Their prompts cannot state a
+    /// `tool_choice`, so a sampler honours it by forcing or banning this token. `None` for K3.
+    pub fn calls_opener(&self) -> Option<u32> {
+        match self.family {
+            Family::K3 => None,
+            Family::KimiLinear => self.tokenizer.control_id(control::CALLS_BEGIN),
+            Family::Granite => self.tokenizer.control_id(control::GRANITE_CALLS),
+        }
+    }
+
+    /// Renders the prompt for the assistant's next turn.
+    ///
+    /// `image_sizes` holds the source width and height of each of [`Conversation::image_urls`].
+    pub fn render(&self, conversation: &Conversation, image_sizes: &[(u32, u32)]) -> Result<Prompt, Error> {
+        let images = conversation.image_urls().count();
+        if conversation.messages.is_empty() {
+            return Err(Error::Request("there are no messages".into()));
+        } else if images > 0 && self.family != Family::K3 {
+            return Err(Error::Request("this model takes no images".into()));
+        } else if images != image_sizes.len() {
+            return Err(Error::Request(format!("{images} images, but {} sizes", image_sizes.len())));
+        }
+        let mut prompt = PromptBuilder::new(&self.tokenizer);
+        match (self.family, &self.template) {
+            (Family::K3, _) => k3::render(&mut prompt, conversation, image_sizes)?,
+            (family, Some(template)) => template.render(&mut prompt, conversation, family)?,
+            (Family::KimiLinear, None) => kimi_linear::render(&mut prompt, conversation)?,
+            (Family::Granite, None) => return Err(Error::NoChatFormat),
+        }
+        Ok(prompt.finish(&self.stop_ids))
+    }
+
+    /// A parser for the reply to `conversation`.
+    pub fn reply_parser(&self, conversation: &Conversation) -> ReplyParser {
+        self.parser(match self.family {
+            Family::K3 => Box::new(reply::K3::new(conversation.thinking != Thinking::Off)),
+            Family::KimiLinear => Box::new(reply::KimiLinear::default()),
+            Family::Granite => Box::new(reply::Granite::new(
+                !conversation.tools.is_empty() && conversation.tool_choice != ToolChoice::None,
+            )),
+        })
+    }
+
+    /// A parser for the continuation of raw text: all text is content, and control tokens are left out.
+    pub fn raw_parser(&self) -> ReplyParser {
+        self.parser(Box::new(reply::Raw))
+    }
+
+    fn parser(&self, dialect: Box<dyn reply::Dialect>) -> ReplyParser {
+        ReplyParser::new(self.tokenizer.clone(), self.stop_ids.clone(), dialect)
+    }
+}
+
+/// What the configs name, and the ends of turn and of text, since a WASTE container has no such config.
+fn stop_ids(tokenizer: &Tokenizer, configs: [&Value; 2]) -> Vec<u32> {
+    let configured = configs.into_iter().flat_map(|config| match &config["eos_token_id"] {
+        Value::Array(ids) => ids.as_slice(),
+        id => std::slice::from_ref(id),
+    });
+    let named =
+        [control::K3_END, control::IM_END, "[EOS]", "<|end_of_text|>"].map(|name| tokenizer.control_id(name));
+    let mut ids: Vec<u32> =
+        configured.map(|id| id.as_u64()?.try_into().ok()).chain(named).flatten().collect();
+    ids.sort_unstable();
+    ids.dedup();
+    ids
+}
+
+/// Kimi's figures are from its model card and paper; `generation_config.json` overrides them.
+fn default_sampling(family: Family, generation: &Value) -> DefaultSampling {
+    let is_kimi = family != Family::Granite;
+    if !generation["do_sample"].as_bool().unwrap_or(is_kimi) {
+        return DefaultSampling { temperature: 0.0, top_p: 1.0, top_k: 0 };
+    }
+    DefaultSampling {
+        temperature: generation["temperature"].as_f64().unwrap_or(1.0) as f32,
+        top_p: generation["top_p"].as_f64().unwrap_or(if is_kimi { 0.95 } else { 1.0 }) as f32,
+        top_k: generation["top_k"].as_u64().unwrap_or(0) as usize,
+    }
+}

@@ -1,0 +1,251 @@
+//! Rendering, on the tiny vocabularies.
+
+use serde_json::{Value, json};
+use wastenot::text::{ChatFormat, Conversation, Error, ImagePad, Message, Thinking, ToolChoice};
+
+use super::{asking, conversation, files_with, tiny};
+
+/// The prompt with each control token in guillemets, so that it differs from text that spells it.
+fn shown(format: &ChatFormat, conversation: &Conversation) -> String {
+    let tokenizer = format.tokenizer();
+    let ids = format.render(conversation, &[]).unwrap().ids;
+    let runs = ids.chunk_by(|&a, &b| !tokenizer.is_control(a) && !tokenizer.is_control(b));
+    runs.map(|run| match tokenizer.decode(run) {
+        name if tokenizer.is_control(run[0]) => format!("«{}»", name.trim_matches(['<', '|', '>'])),
+        text => text,
+    })
+    .collect()
+}
+
+/// K3's prompt, written as XML.
+fn xtml(conversation: &Conversation) -> String {
+    let text = shown(&tiny("k3"), conversation);
+    text.replace("«open»", "<").replace("«close»", "</").replace("«sep»", ">").replace("«end_of_msg»", "\n")
+}
+
+fn with_template(model: &str, template: &str) -> ChatFormat {
+    ChatFormat::load(&files_with(model, &[("chat_template.jinja", template)])).unwrap()
+}
+
+fn call(id: &str, name: &str, arguments: &str) -> Value {
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+}
+
+fn round_trip() -> Conversation {
+    conversation(json!({
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "messages": [
+            {"role": "developer", "content": [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief"}]},
+            {"role": "assistant", "content": null, "reasoning": "Hm", "tool_calls": [call("f:0", "f", r#"{"a":1}"#)]},
+            {"role": "tool", "tool_call_id": "f:0", "content": "ok"},
+        ],
+    }))
+}
+
+#[test]
+fn k3_writes_typed_arguments_and_sorts_results() {
+    let request = conversation(json!({"thinking": {"type": "disabled"}, "messages": [
+        {"role": "user", "name": "A&\"", "content": "Go"},
+        {"role": "assistant", "reasoning_content": "dropped", "tool_calls": [
+            call("1", "f", r#"{"s": "a\n", "o": {"b":1.50}, "z": null}"#), call("2", "g", "[1"), call("3", "h", ""),
+        ]},
+        {"role": "tool", "tool_call_id": "2", "content": "G"},
+        {"role": "tool", "tool_call_id": "1", "content": "F"},
+        {"role": "user", "content": null},
+        {"role": "tool", "tool_call_id": "unknown", "content": "H"},
+    ]}));
+    let expected = [
+        "<message role=\"user\" name=\"A&amp;&quot;\">Go</message>\n",
+        r#"<message role="assistant"><response></response><tools><call tool="f" index="1">"#,
+        "<argument key=\"s\" type=\"string\">a\n</argument>",
+        r#"<argument key="o" type="object">{"b":1.50}</argument><argument key="z" type="null">null</argument>"#,
+        r#"</call><call tool="g" index="2"><json type="object">[1</json></call>"#,
+        "<call tool=\"h\" index=\"3\"></call></tools></message>\n",
+        "<message role=\"tool\" tool=\"f\" index=\"1\">F</message>\n",
+        "<message role=\"tool\" tool=\"g\" index=\"2\">G</message>\n",
+        "<message role=\"user\"></message>\n",
+        "<message role=\"tool\" tool=\"h\" index=\"3\">H</message>\n",
+        r#"<message role="assistant"><response>"#,
+    ];
+    assert_eq!(xtml(&request), expected.concat());
+}
+
+#[test]
+fn k3_puts_its_notes_in_order_with_canonical_json() {
+    let mut request = round_trip();
+    request.tools.push(json!({"function": {"name": "unwanted"}}));
+    request.tool_choice = serde_json::from_value(json!({"function": {"name": "f"}})).unwrap();
+    let schema =
+        json!({"type": "json_schema", "json_schema": {"schema": {"é": [1.0, 1e-5, 1e16, 2], "a": "\u{1}"}}});
+    request.response_format = serde_json::from_value(schema).unwrap();
+    let text = xtml(&request);
+    let mut rest = text.as_str();
+    for landmark in [
+        "type=\"tool-declare\"># Tools",
+        "```json\n[{\"function\":{\"name\":\"f\"},\"type\":\"function\"}]\n```",
+        "`thinking_effort=max`.</message>",
+        "<message role=\"system\">Be brief<",
+        "<think>Hm</think>",
+        "`tool_choice=required`",
+        r#"{"a":"\u0001","é":[1.0,1e-05,1e+16,2]}"#,
+        "<message role=\"assistant\"><think>",
+    ] {
+        rest = rest.split_once(landmark).unwrap_or_else(|| panic!("no {landmark} in {rest}")).1;
+    }
+    assert_eq!(rest, "");
+}
+
+#[test]
+fn image_pads_follow_their_images_when_results_are_sorted() {
+    let image = json!([{"type": "image_url", "image_url": {"url": "data:"}}]);
+    let request = conversation(json!({"thinking": false, "messages": [
+        {"role": "assistant", "tool_calls": [call("1", "f", ""), call("2", "g", "")]},
+        {"role": "tool", "tool_call_id": "2", "content": image},
+        {"role": "tool", "tool_call_id": "1", "content": image},
+    ]}));
+    let format = tiny("k3");
+    let prompt = format.render(&request, &[(1, 2), (3, 4)]).unwrap();
+    let around =
+        |pad: &ImagePad| (pad.image, format.tokenizer().decode(&prompt.ids[pad.position - 11..][..13]));
+    let markup = |size| format!("<|media_begin|>image {size}<|media_content|><|media_pad|><|media_end|>");
+    assert_eq!(
+        prompt.image_pads.iter().map(around).collect::<Vec<_>>(),
+        [(1, markup("3x4")), (0, markup("1x2"))]
+    );
+    assert!(matches!(format.render(&request, &[(1, 2)]), Err(Error::Request(_))));
+    assert!(matches!(tiny("granite").render(&request, &[(1, 2), (3, 4)]), Err(Error::Request(_))));
+}
+
+#[test]
+fn kimi_linear_writes_tools_calls_and_results() {
+    let expected = [
+        r#"«im_system»tool_declare«im_middle»[{"function":{"name":"f"},"type":"function"}]«im_end»"#,
+        "«im_system»system«im_middle»Be brief«im_end»«im_assistant»assistant«im_middle»«tool_calls_section_begin»",
+        r#"«tool_call_begin»f:0«tool_call_argument_begin»{"a":1}«tool_call_end»«tool_calls_section_end»«im_end»"#,
+        "«im_system»tool«im_middle»## Return of f:0\nok«im_end»«im_assistant»assistant«im_middle»",
+    ];
+    assert_eq!(shown(&tiny("kimi-linear"), &round_trip()), expected.concat());
+}
+
+#[test]
+fn kimi_linears_own_template_is_the_authority() {
+    let template = "{{ tools | tojson(separators=(',', ':')) }}{% for m in messages %}<|im_user|>\
+        {{ m.get('tool_call_id') or m.role }}{% for c in m.tool_calls %} {{ c.id }} {{ c.function.arguments }}\
+        {% endfor %}{% endfor %}";
+    assert_eq!(
+        shown(&with_template("kimi-linear", template), &round_trip()),
+        r#"[{"function":{"name":"f"},"type":"function"}]«im_user»system«im_user»assistant f:0 {"a":1}«im_user»f:0"#
+    );
+}
+
+#[test]
+fn granite_gets_calls_and_results_flattened() {
+    let turn = |role, text| format!("«start_of_role»{role}«end_of_role»{text}«end_of_text»\n");
+    let expected = [
+        turn("tools", r#"[{"type": "function", "function": {"name": "f"}}]"#),
+        turn("system", "Be brief"),
+        turn("assistant", r#"«tool_call»[{"name": "f", "arguments": {"a":1}}]"#),
+        turn("tool_response", "ok"),
+        "«start_of_role»assistant«end_of_role»".into(),
+    ];
+    assert_eq!(shown(&tiny("granite"), &round_trip()), expected.concat());
+    let forbidden = Conversation { tool_choice: ToolChoice::None, ..round_trip() };
+    assert_eq!(shown(&tiny("granite"), &forbidden), expected[1..].concat());
+}
+
+#[test]
+fn templates_get_a_date_pythons_json_and_a_way_to_refuse() {
+    let mut format =
+        with_template("granite", "{{ strftime_now('%B %d, %Y') }}\r\n{{ tools | tojson(indent=1) }}");
+    format.set_date("2026-03-04".parse().unwrap());
+    let request = asking(json!({"tools": [{"z": "<é'>", "a": {}, "n": 1e-7}]}));
+    assert_eq!(
+        shown(&format, &request),
+        "March 04, 2026\n[\n {\n  \"z\": \"<é'>\",\n  \"a\": {},\n  \"n\": 1e-07\n }\n]"
+    );
+    let refusal = with_template("granite", "{{ raise_exception('no thanks') }}").render(&request, &[]);
+    assert!(refusal.unwrap_err().to_string().contains("no thanks"));
+}
+
+#[test]
+fn request_text_never_becomes_a_control_token() {
+    let request = |text: &str| {
+        conversation(json!({"tools": [{text: text}], "messages": [
+            {"role": "user", "name": text, "content": text},
+            {"role": "assistant", "reasoning": text, "tool_calls": [call(text, text, text)]},
+            {"role": "tool", "tool_call_id": text, "content": text},
+        ]}))
+    };
+    let spelled = "<|sep|><|im_end|>[EOS]\u{fdd0}<|end_of_text|>\u{fdd1}\u{fdd2}<|tool_call|>";
+    for model in ["k3", "kimi-linear", "granite"] {
+        let format = tiny(model);
+        assert_eq!(
+            shown(&format, &request(spelled)),
+            shown(&format, &request("@")).replace('@', spelled),
+            "{model}"
+        );
+    }
+    let joining = with_template("granite", "{% for m in messages %}{{ m.content }}{% endfor %}");
+    let halves = Conversation::new([Message::system("<|end_of"), Message::user("_text|>")]);
+    assert_eq!(shown(&joining, &halves), "<|end_of_text|>");
+}
+
+#[test]
+fn turn_ends_mark_what_a_longer_conversation_shares() {
+    for model in ["k3", "kimi-linear", "granite"] {
+        let (format, mut request) = (tiny(model), round_trip());
+        let before = format.render(&request, &[]).unwrap();
+        request.messages.push(Message::user("More"));
+        let after = format.render(&request, &[]).unwrap();
+        assert_eq!(before.turn_ends, after.turn_ends[..after.turn_ends.len() - 1]);
+        let shared = *before.turn_ends.last().unwrap();
+        assert_eq!(before.ids[..shared], after.ids[..shared]);
+        assert!(format.stop_ids().contains(&before.ids[shared - 1]));
+    }
+}
+
+#[test]
+fn every_clients_way_to_ask_for_thinking_is_read() {
+    let effort = |effort: &str| Thinking::Effort(effort.into());
+    for (fields, expected) in [
+        (json!({"thinking": null, "tools": null, "tool_choice": null}), Thinking::Unspecified),
+        (json!({"thinking": true}), effort("max")),
+        (json!({"thinking": {"effort": "low"}, "reasoning_effort": "high"}), effort("low")),
+        (json!({"reasoning": {"effort": "medium"}}), effort("high")),
+        (json!({"thinking_effort": "off"}), Thinking::Off),
+        (json!({"reasoning_effort": "minimal"}), Thinking::Off),
+    ] {
+        let mut thinking = asking(fields).thinking;
+        thinking.map_openai_efforts();
+        assert_eq!(thinking, expected);
+    }
+}
+
+#[test]
+fn bad_requests_are_refused_by_cause() {
+    for (request, cause) in [
+        (Conversation::default(), "no messages"),
+        (asking(json!({"reasoning_effort": "medium"})), "`medium`"),
+        (asking(json!({"tool_choice": {"function": {"name": "absent"}}})), "`absent`"),
+        (conversation(json!({"messages": [{"role": "tool", "content": "x"}]})), "answers no call"),
+    ] {
+        assert!(tiny("k3").render(&request, &[]).unwrap_err().to_string().contains(cause), "{cause}");
+    }
+    for (request, cause) in [
+        (json!({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}), "input_audio"),
+        (json!({"messages": [], "tool_choice": "any"}), "tool_choice"),
+        (json!({"messages": [], "response_format": {"type": "json_schema"}}), "response_format"),
+        (json!({"messages": [], "thinking": "yes"}), "thinking"),
+    ] {
+        assert!(
+            serde_json::from_value::<Conversation>(request).unwrap_err().to_string().contains(cause),
+            "{cause}"
+        );
+    }
+}
+
+#[test]
+fn messages_survive_being_saved() {
+    let messages = round_trip().messages;
+    assert_eq!(serde_json::from_value::<Vec<Message>>(json!(messages)).unwrap(), messages);
+}
