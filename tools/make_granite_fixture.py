@@ -25,11 +25,11 @@ CONFIG = GENERATION_CONFIG | {
     "architectures": ["GraniteMoeForCausalLM"],
     "attention_bias": False,
     "attention_multiplier": 0.125,
-    "embedding_multiplier": 12.0,
+    "embedding_multiplier": 3.0,
     "hidden_act": "silu",
     "hidden_size": WIDTH,
     "intermediate_size": EXPERT_WIDTH,
-    "logits_scaling": 6.0,
+    "logits_scaling": 1.5,
     "max_position_embeddings": 131072,
     "model_type": "granitemoe",
     "num_attention_heads": HEADS,
@@ -60,7 +60,8 @@ class KeepFloat64(TorchFunctionMode):
         def widen(value: object) -> object:
             return torch.float64 if value is torch.float32 else value
 
-        func = Tensor.double if func is Tensor.float else func
+        if func is Tensor.float:
+            func = Tensor.double
         return func(*map(widen, args), **{key: widen(value) for key, value in (kwargs or {}).items()})
 
 
@@ -71,10 +72,10 @@ def random_weights(rng: np.random.Generator) -> dict[str, Tensor]:
     def norm() -> Tensor:
         return torch.tensor(rng.uniform(0.5, 1.5, WIDTH))
 
-    embeddings = matrix(VOCABULARY, WIDTH, gain=0.5)
+    embeddings = matrix(VOCABULARY, WIDTH, gain=2)
     embeddings[::8] /= 256  # Small rows make a wrong epsilon show.
     # Without mixed signs, the tied head would only ever repeat its input token.
-    final_norm = 24 * norm() * torch.tensor(rng.choice([-1, 1], WIDTH))
+    final_norm = 1.5 * norm() * torch.tensor(rng.choice([-1, 1], WIDTH))
     weights = {"model.embed_tokens": embeddings, "model.norm": final_norm}
     kv_width = WIDTH // HEADS * KV_HEADS
     for layer in range(LAYERS):
