@@ -10,9 +10,11 @@ use std::time::{Duration, SystemTime};
 use oxiri::Iri;
 use ureq::http::{HeaderValue, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::unversioned::{resolver::DefaultResolver, transport::DefaultConnector};
 use ureq::{Agent, Body};
 
 use super::names::Repository;
+use super::resolver::Remembering;
 use super::retry::Fault;
 use super::{HubError, HubSettings};
 
@@ -75,7 +77,9 @@ impl Client {
             .timeout_connect(stall)
             .timeout_per_write(stall)
             .timeout_per_read(stall);
-        Ok(Self { agent: config.build().new_agent(), endpoint, origin, authorization })
+        let resolver = Remembering::<DefaultResolver>::default();
+        let agent = Agent::with_parts(config.build(), DefaultConnector::default(), resolver);
+        Ok(Self { agent, endpoint, origin, authorization })
     }
 
     pub(super) fn endpoint(&self) -> &str {

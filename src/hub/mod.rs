@@ -4,6 +4,7 @@ mod client;
 mod error;
 mod names;
 mod range;
+mod resolver;
 mod retry;
 mod settings;
 

@@ -46,7 +46,12 @@ impl<'a> ImageFile<'a> {
                 Ok(Self { header, decoder: Decoder::Jpeg(Box::new(jpeg)) })
             }
             Ok(ImageFormat::Png) => Self::open_png(bytes),
-            Ok(ImageFormat::WebP) => Self::open_webp(bytes),
+            Ok(ImageFormat::WebP) => {
+                let decoder = WebPDecoder::new(Cursor::new(bytes)).map_err(ImageError::damaged)?;
+                check_webp_chunks(bytes, decoder.dimensions())
+                    .ok_or_else(|| ImageError::damaged("a chunk does not fit the file or the canvas"))?;
+                Self::open_webp(decoder, bytes)
+            }
             Ok(ImageFormat::Gif) => Self::open_gif(bytes),
             _ => return Err(ImageError::UnknownFormat),
         }
@@ -65,10 +70,9 @@ impl<'a> ImageFile<'a> {
         Self::whole_frame(PngDecoder::with_limits(Cursor::new(bytes), limits)?, bytes, 0)
     }
 
-    fn open_webp(bytes: &'a [u8]) -> ImageResult<Self> {
+    fn open_webp(decoder: WebPDecoder<Cursor<&'a [u8]>>, bytes: &[u8]) -> ImageResult<Self> {
         // A still may need its YUV planes and an alpha plane that is decoded as RGBA; an animation adds a
         // canvas and a frame.
-        let decoder = WebPDecoder::new(Cursor::new(bytes))?;
         let spare_bytes_per_pixel = match (decoder.has_animation(), decoder.color_type().has_alpha()) {
             (true, _) => 16,
             (false, true) => 8,
@@ -128,6 +132,23 @@ impl<'a> ImageFile<'a> {
             }
         }
     }
+}
+
+/// The decoder allocates what a chunk claims, in bytes or in pixels, before it checks the claim.
+fn check_webp_chunks(bytes: &[u8], (width, height): (u32, u32)) -> Option<()> {
+    let riff_bytes = u32::from_le_bytes(*bytes.get(4..)?.first_chunk()?) as usize;
+    let mut rest = bytes.get(12..bytes.len().min(riff_bytes.saturating_add(8)))?;
+    while let Some((&[kind @ .., len_0, len_1, len_2, len_3], after)) = rest.split_first_chunk::<8>() {
+        let chunk = after.get(..u32::from_le_bytes([len_0, len_1, len_2, len_3]) as usize)?;
+        let side = |at: usize| Some(u32::from(u16::from_le_bytes(*chunk.get(at..)?.first_chunk()?) & 0x3fff));
+        if &kind == b"VP8 " && (side(6)? > width || side(8)? > height) {
+            return None;
+        }
+        // An animation's frame holds more chunks after a header of its own.
+        let skipped = if &kind == b"ANMF" { 16 } else { chunk.len().next_multiple_of(2) };
+        rest = after.get(skipped..).unwrap_or_default();
+    }
+    Some(())
 }
 
 fn to_rgba(samples: &[u8], colour: ColorType, row: &mut [Pixel]) {

@@ -26,9 +26,9 @@ impl<'a> Jpeg<'a> {
         let (width, height) = decoder.dimensions().ok_or_else(no_frame)?;
         let mut decoder_bytes = bytes.len() as u64 + BLOCK_ROW_BYTES_PER_COLUMN * width as u64;
         if decoder.buffers_all_coefficients() == Some(true) {
-            // A progressive file keeps an i16 for each sample and a mask for each block until its last scan.
+            // A progressive file takes two copies of an i16 for each sample and a mask for each block.
             let planes = decoder.raw_output().layout().ok_or_else(no_frame)?;
-            decoder_bytes += planes.iter().map(|plane| plane.byte_size as u64 * 9 / 4).sum::<u64>();
+            decoder_bytes += planes.iter().map(|plane| plane.byte_size as u64 * 9 / 2).sum::<u64>();
         }
         let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
         let header = Header {

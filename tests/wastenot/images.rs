@@ -7,7 +7,7 @@ use safetensors::SafeTensors;
 use wastenot::image::{Image, ImageError, Settings, decode, probe};
 
 const NO_LIMIT: usize = usize::MAX;
-const LOSSLESS_FILES: [&str; 12] = [
+const SAMPLES: [&str; 17] = [
     "grey.png",
     "one-bit.png",
     "grey-16-bit.png",
@@ -19,10 +19,13 @@ const LOSSLESS_FILES: [&str; 12] = [
     "alpha.webp",
     "animated.webp",
     "turned.webp",
-    // WebP defines its lossy decoding to the bit.
     "lossy.webp",
+    "baseline.jpg",
+    "progressive.jpg",
+    "cmyk.jpg",
+    "grey.jpg",
+    "turned.jpg",
 ];
-const JPEG_FILES: [&str; 5] = ["baseline.jpg", "progressive.jpg", "cmyk.jpg", "grey.jpg", "turned.jpg"];
 
 fn fixture(path: &str) -> Vec<u8> {
     std::fs::read(format!("{}/fixtures/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
@@ -106,15 +109,8 @@ fn patches_and_pixels_equal_the_publishers() {
 
 #[test]
 fn every_colour_mode_animation_and_orientation_equals_pillow() {
-    let worst = LOSSLESS_FILES.map(|name| (name, differences(name).into_iter().max().unwrap()));
-    assert_eq!(worst, LOSSLESS_FILES.map(|name| (name, 0)));
-}
-
-/// The standard lets decoders differ by a level in each of Y, Cb and Cr, and in how they round the upsampling.
-#[test]
-fn jpeg_differs_from_pillow_only_by_rounding() {
-    let worst = JPEG_FILES.map(|name| (name, differences(name).into_iter().max().unwrap()));
-    assert!(worst.iter().all(|&(_, levels)| levels <= 4), "{worst:?}");
+    let worst = SAMPLES.map(|name| (name, differences(name).into_iter().max().unwrap()));
+    assert_eq!(worst, SAMPLES.map(|name| (name, 0)));
 }
 
 #[test]
@@ -160,7 +156,7 @@ fn max_patches_never_raises_the_models_limit() {
 fn a_48_megapixel_photo_needs_little_memory_unless_it_is_progressive() {
     let needs = |name| probe(&claiming(name, 8000, 6000), &release_settings(), 4096).unwrap().peak_bytes;
     assert!(needs("baseline.jpg") < 20 << 20);
-    assert!(needs("progressive.jpg") > 8000 * 6000 * 3);
+    assert!(needs("progressive.jpg") > 8000 * 6000 * 6);
 }
 
 #[test]
@@ -176,6 +172,24 @@ fn size_and_memory_are_refused_from_the_header() {
 }
 
 #[test]
+fn a_webp_chunk_cannot_claim_more_than_the_file_or_the_canvas_holds() {
+    let mut long_exif = sample("turned.webp");
+    let exif = long_exif.windows(4).position(|window| window == b"EXIF").unwrap();
+    long_exif[exif + 7] = 0xf0;
+
+    // The extended header of another file, stating a canvas one pixel wide, before a lossy frame.
+    let mut wide_frame = [&sample("turned.webp")[..30], &sample("lossy.webp")[12..]].concat();
+    let riff_bytes = wide_frame.len() as u32 - 8;
+    wide_frame[4..8].copy_from_slice(&riff_bytes.to_le_bytes());
+    wide_frame[20..27].fill(0);
+
+    for bytes in [long_exif, wide_frame] {
+        let message = probe(&bytes, &tiny_settings(), NO_LIMIT).unwrap_err().to_string();
+        assert!(message.contains("does not fit"), "{message}");
+    }
+}
+
+#[test]
 fn other_formats_are_refused() {
     for bytes in [&b""[..], b"<svg/>", b"BM\0\0\0\0\0\0", b"\0\0\0\x18ftypheic"] {
         assert!(matches!(probe(bytes, &tiny_settings(), NO_LIMIT), Err(ImageError::UnknownFormat)));
@@ -185,7 +199,7 @@ fn other_formats_are_refused() {
 #[test]
 fn a_file_cut_short_never_gives_a_different_picture() {
     let settings = tiny_settings();
-    for name in LOSSLESS_FILES.into_iter().chain(JPEG_FILES) {
+    for name in SAMPLES {
         let bytes = sample(name);
         let whole = decoded(&bytes, &settings, 12).unwrap();
         for len in (0..bytes.len()).step_by(bytes.len() / 12).chain(bytes.len() - 4..bytes.len()) {
@@ -201,7 +215,7 @@ fn a_file_cut_short_never_gives_a_different_picture() {
 fn damage_gives_an_error_or_a_whole_grid() {
     let settings = tiny_settings();
     let mut refused = 0;
-    for name in LOSSLESS_FILES.into_iter().chain(JPEG_FILES) {
+    for name in SAMPLES {
         for step in 0..16 {
             let mut bytes = sample(name);
             let place = (step * step * 7 + 6) % bytes.len();
