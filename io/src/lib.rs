@@ -1,10 +1,13 @@
 //! The host: files, threads, memory limits, containers and conversion.
 
 pub mod file;
+pub mod machine;
 mod os;
 pub mod pages;
+pub mod pool;
 pub mod readers;
 pub mod source;
+mod sync;
 
 /// Records, and the offsets, lengths and addresses of direct transfers, are multiples of this many bytes.
 ///

@@ -17,8 +17,19 @@ use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED, OVERLAPPED
 use windows_sys::Win32::System::Memory::{
     MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_READWRITE, VirtualAlloc, VirtualFree,
 };
-use windows_sys::Win32::System::Threading::CreateEventW;
+use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
+use windows_sys::Win32::System::SystemInformation::{
+    GROUP_AFFINITY, GetLogicalProcessorInformationEx, GlobalMemoryStatusEx, MEMORYSTATUSEX,
+    RelationProcessorCore, SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX as ProcessorInformation,
+};
+use windows_sys::Win32::System::Threading::{
+    CreateEventW, GetCurrentProcess, GetCurrentThread, GetProcessAffinityMask, SetThreadGroupAffinity,
+};
 use windows_sys::core::BOOL;
+
+use super::{Cores, unusable_cpu};
+
+const CPUS_PER_GROUP: usize = usize::BITS as usize;
 
 /// Turns the zero of a failed call into its error.
 fn check(status: BOOL) -> io::Result<()> {
@@ -110,4 +121,78 @@ pub fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
     let flags = MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH;
     // SAFETY: both paths end in a NUL.
     check(unsafe { MoveFileExW(wide(&from).as_ptr(), wide(&to).as_ptr(), flags) })
+}
+
+fn memory_status() -> io::Result<MEMORYSTATUSEX> {
+    let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    // SAFETY: `dwLength` is the size of `status`.
+    check(unsafe { GlobalMemoryStatusEx(&mut status) })?;
+    Ok(status)
+}
+
+pub fn physical_memory() -> io::Result<u64> {
+    Ok(memory_status()?.ullTotalPhys)
+}
+
+/// [`map`] commits its pages, so the room left to commit is a limit too.
+pub fn available_memory() -> io::Result<u64> {
+    memory_status().map(|status| status.ullAvailPhys.min(status.ullAvailPageFile))
+}
+
+pub fn peak_resident_memory() -> io::Result<u64> {
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    let bytes = size_of_val(&counters) as u32;
+    // SAFETY: `bytes` is the size of `counters`.
+    check(unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, bytes) })?;
+    Ok(counters.PeakWorkingSetSize as u64)
+}
+
+pub fn cores() -> io::Result<Cores> {
+    let (mut allowed, mut present, mut bytes) = (0, 0, 0);
+    // SAFETY: both outputs are integers of the right type.
+    check(unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut present) })?;
+    // SAFETY: with no buffer the call only reports the size that it needs.
+    unsafe { GetLogicalProcessorInformationEx(RelationProcessorCore, ptr::null_mut(), &mut bytes) };
+    // An entry can be shorter than its type, so the last needs room after it.
+    let mut entries = vec![0u64; (bytes as usize + size_of::<ProcessorInformation>()).div_ceil(8)];
+    let first = entries.as_mut_ptr().cast::<ProcessorInformation>();
+    // SAFETY: the buffer holds more than `bytes`.
+    check(unsafe { GetLogicalProcessorInformationEx(RelationProcessorCore, first, &mut bytes) })?;
+
+    let mut classes = Vec::new();
+    let mut offset = 0;
+    while offset < bytes as usize {
+        // SAFETY: an entry starts here, its type is plain integers, and the buffer has room for a whole one.
+        let entry = unsafe { first.byte_add(offset).read_unaligned() };
+        // SAFETY: only cores were asked for.
+        let core = unsafe { entry.Anonymous.Processor };
+        // The masks are equal, or both zero, unless the process has been confined.
+        if allowed == present || core.GroupMask[0].Mask & allowed != 0 {
+            classes.push(core.EfficiencyClass);
+        }
+        offset += entry.Size as usize;
+    }
+    let fastest = classes.iter().max();
+    Ok(Cores { all: classes.len(), fast: classes.iter().filter(|&class| Some(class) == fastest).count() })
+}
+
+/// CPU `n` is number `n % 64` of processor group `n / 64`.
+pub fn confine_thread(cpus: &[usize]) -> io::Result<()> {
+    let mut affinity = GROUP_AFFINITY::default();
+    // Added one by one, so that a refusal can name its CPU.
+    for &cpu in cpus {
+        let group = u16::try_from(cpu / CPUS_PER_GROUP).map_err(|_| unusable_cpu(cpu))?;
+        if affinity.Mask != 0 && group != affinity.Group {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "the CPUs must be in one processor group",
+            ));
+        }
+        affinity.Group = group;
+        affinity.Mask |= 1 << (cpu % CPUS_PER_GROUP);
+        // SAFETY: `affinity` is only read, and the previous one is not asked for.
+        check(unsafe { SetThreadGroupAffinity(GetCurrentThread(), &affinity, ptr::null_mut()) })
+            .map_err(|_| unusable_cpu(cpu))?;
+    }
+    Ok(())
 }

@@ -1,6 +1,26 @@
 //! Reader threads that fill slots while the engine computes.
 
-use wastenot_core::host::{ReadError, RecordId};
+mod queue;
+
+use std::collections::VecDeque;
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use wastenot_core::host::{Finished, Read, ReadError, RecordId, Storage};
+
+use self::queue::{Queue, USUAL_READS};
+use crate::sync::{Condvar, Mutex, MutexGuard, join_all, lock, sleep, thread};
+
+/// Reads in flight on a drive, unless the user says otherwise.
+pub const DEFAULT_THREADS_PER_DRIVE: usize = 4;
+
+/// The most threads that a drive may have.
+pub const MAX_THREADS_PER_DRIVE: usize = 256;
+
+/// Enough for a checksum's state, and for printing a panic.
+const STACK_BYTES: usize = 256 << 10;
 
 /// Stored records, spread over one or more drives.
 pub trait Records: Send + Sync {
@@ -12,4 +32,157 @@ pub trait Records: Send + Sync {
 
     /// Fills the front of `buffer` with `record` and verifies it. Blocks, and runs on many threads at once.
     fn read(&self, record: RecordId, buffer: &mut [u8]) -> Result<(), ReadError>;
+}
+
+/// A read that is over, with its outcome or the panic of [`Records::read`].
+type Ended = (Read<'static>, std::thread::Result<Result<(), ReadError>>);
+
+struct State {
+    drives: Box<[Queue]>,
+    ended: VecDeque<Ended>,
+    stopping: bool,
+}
+
+struct Shared {
+    records: Arc<dyn Records>,
+    state: Mutex<State>,
+    /// One for each drive.
+    read_startable: Box<[Condvar]>,
+    read_ended: Condvar,
+}
+
+impl Shared {
+    fn serve(&self, drive: usize) {
+        while let Some(read) = self.next_read(drive) {
+            let outcome =
+                panic::catch_unwind(AssertUnwindSafe(|| self.records.read(read.record, read.buffer)));
+            let mut state = lock(&self.state);
+            state.drives[drive].finish(&read);
+            state.ended.push_back((read, outcome));
+            drop(state);
+            self.read_ended.notify_one();
+        }
+    }
+
+    fn next_read(&self, drive: usize) -> Option<Read<'static>> {
+        let mut state = lock(&self.state);
+        while !state.stopping {
+            if let Some(read) = state.drives[drive].start() {
+                // The end of one urgent read can free several guesses.
+                self.wake_reader(state, drive);
+                return Some(read);
+            }
+            state = sleep(&self.read_startable[drive], state);
+        }
+        None
+    }
+
+    /// Unlocks first, so that the reader does not wake only to wait for the lock.
+    fn wake_reader(&self, state: MutexGuard<'_, State>, drive: usize) {
+        let startable = state.drives[drive].startable().is_some();
+        drop(state);
+        if startable {
+            self.read_startable[drive].notify_one();
+        }
+    }
+}
+
+/// Threads that read [`Records`], with a queue for each drive so that a slow one holds up no other.
+///
+/// A drive starts reads by urgency, then in order of arrival. It runs at most two guesses, and starts one only while
+/// nothing more urgent waits or runs. Dropping this abandons the waiting reads and waits for the running ones, after
+/// which no buffer is touched again.
+pub struct Readers {
+    shared: Arc<Shared>,
+    threads: Vec<thread::JoinHandle<()>>,
+    outstanding: usize,
+    blocked: Duration,
+}
+
+impl Readers {
+    /// Starts the threads. [`DEFAULT_THREADS_PER_DRIVE`] suits an SSD.
+    pub fn new(records: Arc<dyn Records>, threads_per_drive: usize) -> io::Result<Self> {
+        if !(1..=MAX_THREADS_PER_DRIVE).contains(&threads_per_drive) {
+            let message = format!(
+                "the number of readers for a drive must be from 1 to {MAX_THREADS_PER_DRIVE}, not {threads_per_drive}"
+            );
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        let drives = 0..records.drives();
+        let state = State {
+            drives: drives.clone().map(|_| Queue::new()).collect(),
+            ended: VecDeque::with_capacity(USUAL_READS),
+            stopping: false,
+        };
+        let shared = Arc::new(Shared {
+            records,
+            state: Mutex::new(state),
+            read_startable: drives.clone().map(|_| Condvar::new()).collect(),
+            read_ended: Condvar::new(),
+        });
+        let mut readers = Self { shared, threads: Vec::new(), outstanding: 0, blocked: Duration::ZERO };
+        for drive in drives.flat_map(|drive| std::iter::repeat_n(drive, threads_per_drive)) {
+            let shared = Arc::clone(&readers.shared);
+            let builder = thread::Builder::new().name(format!("reader-{drive}")).stack_size(STACK_BYTES);
+            readers.threads.push(builder.spawn(move || {
+                #[cfg(target_os = "macos")]
+                crate::os::prefer_fast_cores();
+                shared.serve(drive);
+            })?);
+        }
+        Ok(readers)
+    }
+
+    /// The time that [`Storage::wait`] has spent blocked so far.
+    pub fn blocked(&self) -> Duration {
+        self.blocked
+    }
+
+    fn hand_over(&mut self, (read, outcome): Ended) -> Finished<'static> {
+        self.outstanding -= 1;
+        (read, outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)))
+    }
+}
+
+impl Storage<'static> for Readers {
+    fn submit(&mut self, read: Read<'static>) {
+        let drive = self.shared.records.drive_of(read.record);
+        let mut state = lock(&self.shared.state);
+        state.drives[drive].push(read);
+        self.outstanding += 1;
+        self.shared.wake_reader(state, drive);
+    }
+
+    fn wait(&mut self) -> Finished<'static> {
+        assert!(self.outstanding > 0, "waiting with no read outstanding");
+        let mut state = lock(&self.shared.state);
+        loop {
+            if let Some(ended) = state.ended.pop_front() {
+                drop(state);
+                return self.hand_over(ended);
+            }
+            let start = Instant::now();
+            state = sleep(&self.shared.read_ended, state);
+            self.blocked += start.elapsed();
+        }
+    }
+
+    fn poll(&mut self) -> Option<Finished<'static>> {
+        let ended = lock(&self.shared.state).ended.pop_front()?;
+        Some(self.hand_over(ended))
+    }
+
+    fn withdraw_guesses(&mut self) {
+        let State { drives, ended, .. } = &mut *lock(&self.shared.state);
+        let guesses = drives.iter_mut().flat_map(Queue::withdraw_guesses);
+        ended.extend(guesses.map(|read| (read, Ok(Err(ReadError::Withdrawn)))));
+    }
+}
+
+impl Drop for Readers {
+    fn drop(&mut self) {
+        lock(&self.shared.state).stopping = true;
+        self.shared.read_startable.iter().for_each(Condvar::notify_all);
+        join_all(&mut self.threads);
+    }
 }

@@ -1,0 +1,51 @@
+//! Which read a drive starts next.
+
+use std::collections::VecDeque;
+
+use wastenot_core::host::{Read, Urgency};
+
+/// Room for a whole layer of K3's experts. A queue that needs more grows once, and keeps the room.
+pub const USUAL_READS: usize = 1024;
+
+/// A read cannot be called back, so this bounds how much guessing a demand may have to share the drive with.
+const MAX_RUNNING_GUESSES: usize = 2;
+
+/// One drive's waiting and running reads, each indexed by urgency.
+pub struct Queue {
+    waiting: [VecDeque<Read<'static>>; 3],
+    running: [usize; 3],
+}
+
+impl Queue {
+    pub fn new() -> Self {
+        Self { waiting: std::array::from_fn(|_| VecDeque::with_capacity(USUAL_READS)), running: [0; 3] }
+    }
+
+    pub fn push(&mut self, read: Read<'static>) {
+        self.waiting[read.urgency as usize].push_back(read);
+    }
+
+    /// The urgency of the read that may start now, if one may.
+    pub fn startable(&self) -> Option<Urgency> {
+        let [demands, aheads, guesses] = self.running;
+        let may_guess = demands + aheads == 0 && guesses < MAX_RUNNING_GUESSES;
+        [Urgency::Demand, Urgency::Ahead, Urgency::Guess]
+            .into_iter()
+            .find(|&urgency| !self.waiting[urgency as usize].is_empty())
+            .filter(|&urgency| urgency != Urgency::Guess || may_guess)
+    }
+
+    pub fn start(&mut self) -> Option<Read<'static>> {
+        let urgency = self.startable()?;
+        self.running[urgency as usize] += 1;
+        self.waiting[urgency as usize].pop_front()
+    }
+
+    pub fn finish(&mut self, read: &Read<'_>) {
+        self.running[read.urgency as usize] -= 1;
+    }
+
+    pub fn withdraw_guesses(&mut self) -> impl Iterator<Item = Read<'static>> {
+        self.waiting[Urgency::Guess as usize].drain(..)
+    }
+}
