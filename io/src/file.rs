@@ -142,3 +142,33 @@ pub fn replace(path: impl AsRef<Path>, contents: &[u8]) -> io::Result<()> {
         let _ = fs::remove_file(&draft);
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BLOCK: usize = RECORD_ALIGN;
+
+    /// Where each call started, when the system answers as scripted.
+    fn starts(bytes: usize, answers: Vec<io::Result<usize>>) -> io::Result<Vec<usize>> {
+        let (mut answers, mut starts) = (answers.into_iter(), Vec::new());
+        transfer(bytes, |from, to| {
+            assert!(to - from <= MAX_TRANSFER_BYTES);
+            starts.push(from);
+            answers.next().unwrap()
+        })?;
+        Ok(starts)
+    }
+
+    #[test]
+    fn short_and_interrupted_transfers_resume_at_a_whole_block() {
+        let answers = vec![Ok(BLOCK + 512), Err(ErrorKind::Interrupted.into()), Ok(512), Ok(2 * BLOCK)];
+        assert_eq!(starts(3 * BLOCK, answers).unwrap(), [0, BLOCK, BLOCK, BLOCK]);
+    }
+
+    #[test]
+    fn a_huge_transfer_is_split() {
+        let answers = vec![Ok(MAX_TRANSFER_BYTES), Ok(BLOCK)];
+        assert_eq!(starts(MAX_TRANSFER_BYTES + BLOCK, answers).unwrap(), [0, MAX_TRANSFER_BYTES]);
+    }
+}

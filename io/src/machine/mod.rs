@@ -57,3 +57,19 @@ pub fn parse_cpu_list(list: &str) -> io::Result<Vec<usize>> {
     }
     Ok((0..MAX_CPUS).filter(|&cpu| listed[cpu]).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_follow_fast_cores_and_the_quota() {
+        let threads = |all, fast, quota| threads_for(Some(Cores { all, fast }), quota);
+        assert_eq!(threads(16, 16, 32), 16);
+        assert_eq!(threads(24, 8, 32), 8);
+        assert_eq!(threads(10, 2, 12), 10);
+        assert_eq!(threads(64, 64, 3), 3);
+        assert_eq!(threads(0, 0, 1), 1);
+        assert_eq!(threads_for(None, 6), 6);
+    }
+}

@@ -201,3 +201,6 @@ impl Drop for Pool {
         join_all(&mut self.workers);
     }
 }
+
+#[cfg(all(test, loom))]
+mod loom_tests;

@@ -14,7 +14,10 @@ use self::queue::{Queue, USUAL_READS};
 use crate::sync::{Condvar, Mutex, MutexGuard, join_all, lock, sleep, thread};
 
 /// Reads in flight on a drive, unless the user says otherwise.
-pub const DEFAULT_THREADS_PER_DRIVE: usize = 4;
+///
+/// On a virtual SSD, with records of 0.6 to 12 MB, eight gave at least four fifths of the rate of sixteen, and four
+/// as little as 70%. More also delay the first record of a batch, on which compute could have started.
+pub const DEFAULT_THREADS_PER_DRIVE: usize = 8;
 
 /// The most threads that a drive may have.
 pub const MAX_THREADS_PER_DRIVE: usize = 256;
@@ -186,3 +189,6 @@ impl Drop for Readers {
         join_all(&mut self.threads);
     }
 }
+
+#[cfg(all(test, loom))]
+mod loom_tests;

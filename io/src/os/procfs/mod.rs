@@ -95,3 +95,6 @@ pub fn cores(root: &Path, cpus: &[usize]) -> Cores {
         .collect();
     Cores { all: is_fast_by_core.len(), fast: is_fast_by_core.values().filter(|&&fast| fast).count() }
 }
+
+#[cfg(test)]
+mod tests;
