@@ -1,0 +1,97 @@
+//! What can be wrong with a container, or with a request to write one.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use thiserror::Error;
+use wastenot_core::host::{ReadError, RecordId};
+
+/// Why a container could not be opened, written, checked or moved.
+#[derive(Debug, Error)]
+#[allow(missing_docs)] // The messages describe the variants and their fields.
+pub enum ContainerError {
+    #[error("{folder} is not a wastenot container")]
+    NotAContainer { folder: PathBuf },
+    #[error("{folder} is unfinished: run the command that was writing it again, and it will go on")]
+    Unfinished { folder: PathBuf },
+    #[error("{path} has format version {found}, and this build reads version {known}")]
+    Version { path: PathBuf, found: u64, known: u64 },
+    #[error(transparent)]
+    Damaged(#[from] Damage),
+    #[error("another process is writing to {folder}")]
+    Busy { folder: PathBuf },
+    #[error("{folder} already holds other files, such as {example:?}: choose a new or empty folder")]
+    Foreign { folder: PathBuf, example: PathBuf },
+    #[error("{folder} was made with {what}: choose another folder, or remove this one first")]
+    Mismatch { folder: PathBuf, what: String },
+    #[error(
+        "{folder} needs {:.2} GB more and its drive has {:.2} GB free",
+        *.needed_bytes as f64 / 1e9,
+        *.free_bytes as f64 / 1e9
+    )]
+    NoSpace { folder: PathBuf, needed_bytes: u64, free_bytes: u64 },
+    #[error("the source gives other bytes for record {} than it gave at conversion", .record.0)]
+    SourceChanged { record: RecordId },
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{path}: {error}")]
+    Io { path: PathBuf, error: io::Error },
+}
+
+/// One thing that is missing from a container or is not as it was written.
+#[derive(Debug, Error)]
+#[allow(missing_docs)] // As above.
+pub enum Damage {
+    #[error("the folder {folder} is missing: is its drive connected?")]
+    Drive { folder: PathBuf },
+    #[error("{path} {fault}")]
+    File { path: PathBuf, fault: Fault },
+    #[error("{path}, record {}: {}", .record.0, explain(*.error))]
+    Record { path: PathBuf, record: RecordId, error: ReadError },
+}
+
+/// What is wrong with a whole file.
+#[derive(Debug, Error)]
+#[allow(missing_docs)] // As above.
+pub enum Fault {
+    #[error("is missing")]
+    Missing,
+    #[error("has {found_bytes} bytes and should have {expected_bytes}")]
+    Length { found_bytes: u64, expected_bytes: u64 },
+    #[error("is damaged: the checksum does not match")]
+    Checksum,
+    #[error("is damaged: {0}")]
+    Malformed(String),
+    #[error("cannot be read: {0}")]
+    Unreadable(io::Error),
+}
+
+impl Fault {
+    pub(super) fn of(self, path: &Path) -> Damage {
+        Damage::File { path: path.to_owned(), fault: self }
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::NotFound { Self::Missing } else { Self::Unreadable(error) }
+    }
+}
+
+fn explain(error: ReadError) -> String {
+    match error {
+        ReadError::Failed(code) => io::Error::from_raw_os_error(code).to_string(),
+        other => other.to_string(),
+    }
+}
+
+/// Adds the file's name to a system error.
+pub(super) trait At<T> {
+    fn at(self, path: &Path) -> Result<T, ContainerError>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T, ContainerError> {
+        self.map_err(|error| ContainerError::Io { path: path.to_owned(), error })
+    }
+}

@@ -1,0 +1,88 @@
+//! Everything about a container that is known before its records are computed.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use wastenot_core::host::RecordId;
+
+use super::checksum;
+use super::error::{At, ContainerError};
+use super::index::{ENTRY_BYTES, Entry, Index};
+use super::manifest::{DataFile, Description, Manifest, Seal};
+use crate::{RECORD_ALIGN, file};
+
+/// How a record is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stored {
+    /// As this many bytes of its own, from 1 to 2 GiB.
+    Bytes(usize),
+    /// As the very bytes of an earlier record.
+    Alias(RecordId),
+}
+
+/// What a container is to hold.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    /// Kept in the manifest. A folder that was begun under another description is refused.
+    pub description: Description,
+    /// The records, in the order of their numbers.
+    pub records: Vec<Stored>,
+    /// Small files that lie beside the records, by name.
+    pub side_files: BTreeMap<String, Vec<u8>>,
+}
+
+/// The disk space that these records and their index take.
+pub fn disk_bytes(records: impl IntoIterator<Item = Stored>) -> u64 {
+    let stored_bytes = |record| match record {
+        Stored::Bytes(bytes) => (bytes as u64).next_multiple_of(RECORD_ALIGN as u64),
+        Stored::Alias(_) => 0,
+    };
+    records.into_iter().map(|record| stored_bytes(record) + ENTRY_BYTES as u64).sum()
+}
+
+impl Job {
+    /// The manifest and index of this job on one drive, with nothing written yet.
+    pub(super) fn plan(&self) -> Result<(Manifest, Index), ContainerError> {
+        let index = Index::place(&self.records)?;
+        let manifest = Manifest {
+            description: self.description.clone(),
+            drives: vec![None],
+            data_files: index.file_bytes().into_iter().map(|bytes| DataFile { drive: 0, bytes }).collect(),
+            placement_crc32: checksum(&index.to_bytes()),
+            index: None,
+            side_files: self.side_files.iter().map(|(name, bytes)| (name.clone(), Seal::of(bytes))).collect(),
+        };
+        manifest.validate().map_err(ContainerError::Invalid)?;
+        Ok((manifest, index))
+    }
+
+    /// Room for all but the data files: the side files, the index, the journal and the manifests.
+    pub(super) fn small_files_bytes(&self) -> u64 {
+        let side_bytes: usize = self.side_files.values().map(Vec::len).sum();
+        (side_bytes + 2 * ENTRY_BYTES * self.records.len() + (1 << 20)) as u64
+    }
+
+    /// Writes the side files that are absent or not as they should be.
+    pub(super) fn store_side_files(&self, folder: &Path) -> Result<(), ContainerError> {
+        for (name, contents) in &self.side_files {
+            let path = folder.join(name);
+            if Seal::of(contents).read(&path).is_err() {
+                file::replace(&path, contents).at(&path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Has `fill` compute a record in the front of `buffer`, and returns it with its padding.
+pub(super) fn compute<'b, E>(
+    fill: &mut impl FnMut(RecordId, &mut [u8]) -> Result<(), E>,
+    record: RecordId,
+    entry: Entry,
+    buffer: &'b mut [u8],
+) -> Result<&'b [u8], E> {
+    let padded = &mut buffer[..entry.padded_bytes()];
+    padded.fill(0);
+    fill(record, &mut padded[..entry.bytes as usize])?;
+    Ok(padded)
+}

@@ -1,0 +1,189 @@
+//! The manifest: what the container holds, where its files lie, and their checksums.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::checksum;
+use super::error::{At, ContainerError, Damage, Fault};
+use super::folder::{self, MANIFEST, SPARE};
+use super::index::MAX_DATA_FILES;
+use crate::file;
+
+const VERSION: u64 = 1;
+const MAX_MANIFEST_BYTES: u64 = 16 << 20;
+
+/// What the records are, in the writer's own terms.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    /// The model.
+    pub model: Value,
+    /// The settings that shaped the bytes.
+    pub settings: Value,
+    /// Differs between any two sources that give different records.
+    pub source_identity: String,
+    /// Where the source was. It may have moved, so it is not compared.
+    pub source_location: String,
+}
+
+/// The length and checksum of a file that is read whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Seal {
+    pub bytes: u64,
+    pub crc32: u32,
+}
+
+impl Seal {
+    pub(super) fn of(contents: &[u8]) -> Self {
+        Self { bytes: contents.len() as u64, crc32: checksum(contents) }
+    }
+
+    pub(super) fn check_length(self, path: &Path) -> Result<(), Damage> {
+        check_length(path, self.bytes)
+    }
+
+    pub(super) fn read(self, path: &Path) -> Result<Vec<u8>, Damage> {
+        self.check_length(path)?;
+        let contents = fs::read(path).map_err(|error| Fault::from(error).of(path))?;
+        if Self::of(&contents) == self { Ok(contents) } else { Err(Fault::Checksum.of(path)) }
+    }
+}
+
+pub(super) fn check_length(path: &Path, expected_bytes: u64) -> Result<(), Damage> {
+    let found_bytes = fs::metadata(path).map_err(|error| Fault::from(error).of(path))?.len();
+    if found_bytes == expected_bytes { Ok(()) } else { Err(Fault::Length { found_bytes, expected_bytes }.of(path)) }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct DataFile {
+    pub drive: usize,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub description: Description,
+    /// Absolute folders. `None` is the container's own, so that it can be moved and renamed.
+    pub drives: Vec<Option<PathBuf>>,
+    pub data_files: Vec<DataFile>,
+    /// The checksum of where the records lie, which is known before any is written.
+    pub placement_crc32: u32,
+    /// `None` until every record is written.
+    pub index: Option<Seal>,
+    pub side_files: BTreeMap<String, Seal>,
+}
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    version: u64,
+    #[serde(borrow)]
+    container: &'a RawValue,
+}
+
+/// The file's whole text. A reader writes it again and compares, which leaves no byte unchecked.
+fn envelope(version: u64, container: &str) -> String {
+    let crc32 = checksum(format!("{version}{container}").as_bytes());
+    format!("{{\"version\": {version}, \"crc32\": {crc32}, \"container\": {container}}}\n")
+}
+
+impl Manifest {
+    pub(super) fn load(path: &Path) -> Result<Self, ContainerError> {
+        let mut text = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_MANIFEST_BYTES).read_to_end(&mut text))
+            .map_err(|error| Fault::from(error).of(path))?;
+        let malformed = |error: serde_json::Error| Fault::Malformed(error.to_string()).of(path);
+        let Envelope { version, container } = serde_json::from_slice(&text).map_err(malformed)?;
+        if envelope(version, container.get()).as_bytes() != text {
+            return Err(Fault::Checksum.of(path).into());
+        }
+        if version != VERSION {
+            return Err(ContainerError::Version { path: path.to_owned(), found: version, known: VERSION });
+        }
+        let manifest: Self = serde_json::from_str(container.get()).map_err(malformed)?;
+        manifest.validate().map_err(|reason| Fault::Malformed(reason).of(path))?;
+        Ok(manifest)
+    }
+
+    /// The manifest of a whole container.
+    pub(super) fn load_finished(folder: &Path) -> Result<Self, ContainerError> {
+        if !folder::is_container(folder) {
+            return Err(ContainerError::NotAContainer { folder: folder.to_owned() });
+        }
+        let path = folder.join(MANIFEST);
+        if !path.exists() && Self::load(&folder.join(SPARE))?.index.is_none() {
+            return Err(ContainerError::Unfinished { folder: folder.to_owned() });
+        }
+        Self::load(&path)
+    }
+
+    pub(super) fn validate(&self) -> Result<(), String> {
+        if let Some(name) = self.side_files.keys().find(|name| !folder::is_side_file_name(name)) {
+            return Err(format!("{name:?} cannot be the name of a side file"));
+        }
+        if let Some(drive) = self.drives.iter().flatten().find(|drive| !drive.is_absolute()) {
+            return Err(format!("the drive {drive:?} is not an absolute path"));
+        }
+        if !(1..=MAX_DATA_FILES).contains(&self.data_files.len())
+            || self.data_files.iter().any(|file| file.drive >= self.drives.len())
+        {
+            return Err("the data files do not fit the drives".into());
+        }
+        Ok(())
+    }
+
+    pub(super) fn store_as(&self, path: &Path) -> Result<(), ContainerError> {
+        let text = serde_json::to_string_pretty(self).map_err(Into::into).at(path)?;
+        file::replace(path, envelope(VERSION, &text).as_bytes()).at(path)
+    }
+
+    /// Writes the manifest, and then its spare.
+    pub(super) fn store(&self, folder: &Path) -> Result<(), ContainerError> {
+        [MANIFEST, SPARE].iter().try_for_each(|name| self.store_as(&folder.join(name)))
+    }
+
+    pub(super) fn drive_folders(&self, folder: &Path) -> Vec<PathBuf> {
+        self.drives.iter().map(|drive| drive.as_deref().unwrap_or(folder).to_owned()).collect()
+    }
+
+    pub(super) fn data_paths(&self, folder: &Path) -> Vec<PathBuf> {
+        let drives = self.drive_folders(folder);
+        let path = |(number, file): (usize, &DataFile)| drives[file.drive].join(folder::data_name(number));
+        self.data_files.iter().enumerate().map(path).collect()
+    }
+
+    /// The folders that should hold data files and are not there.
+    pub(super) fn missing_drives(&self, folder: &Path) -> impl Iterator<Item = Damage> {
+        let used = |drive| self.data_files.iter().any(|file| file.drive == drive);
+        let drives = self.drive_folders(folder).into_iter().enumerate();
+        drives
+            .filter(move |(drive, folder)| used(*drive) && !folder.is_dir())
+            .map(|(_, folder)| Damage::Drive { folder })
+    }
+
+    pub(super) fn require_drives(&self, folder: &Path) -> Result<(), Damage> {
+        self.missing_drives(folder).next().map_or(Ok(()), Err)
+    }
+
+    /// Refuses unless `wanted` describes the same records and side files.
+    pub(super) fn require_same(&self, wanted: &Self, folder: &Path) -> Result<(), ContainerError> {
+        let (ours, theirs) = (&self.description, &wanted.description);
+        let what = if ours.source_identity != theirs.source_identity {
+            format!("another source ({})", ours.source_location)
+        } else if ours.settings != theirs.settings {
+            format!("other settings ({})", ours.settings)
+        } else if ours.model != theirs.model || self.placement_crc32 != wanted.placement_crc32 {
+            "another model".into()
+        } else if self.side_files != wanted.side_files {
+            "other config or tokenizer files".into()
+        } else {
+            return Ok(());
+        };
+        Err(ContainerError::Mismatch { folder: folder.to_owned(), what })
+    }
+}

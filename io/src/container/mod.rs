@@ -1,0 +1,31 @@
+//! The container: a folder of numbered, checksummed records. It knows nothing of models.
+//!
+//! `docs/container.md` describes the files. A folder is a container from the moment its manifest exists, and the
+//! manifest is written last, so a container is never half valid.
+
+mod drives;
+mod error;
+mod folder;
+mod index;
+mod job;
+mod manifest;
+mod parallel;
+mod read;
+mod verify;
+mod write;
+
+pub use drives::{Drive, spread};
+pub use error::{ContainerError, Damage, Fault};
+pub(crate) use folder::is_plain_name;
+pub use folder::{is_container, remove};
+pub use job::{Job, Stored, disk_bytes};
+pub use manifest::Description;
+pub use parallel::{OnProgress, Progress};
+pub use read::Container;
+pub use verify::{describe, repair, verify};
+pub use write::{Outcome, write};
+
+/// CRC-32 finds every burst of up to 32 bits. It runs at 70 GB/s from cache and 34 from RAM on a Zen 5 core.
+fn checksum(bytes: &[u8]) -> u32 {
+    crc32fast::hash(bytes)
+}

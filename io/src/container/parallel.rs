@@ -1,0 +1,83 @@
+//! Visits records on several threads, each with one buffer, and reports progress.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::{panic, thread};
+
+use wastenot_core::host::RecordId;
+
+use super::error::ContainerError;
+use super::index::Entry;
+use crate::pages::Pages;
+
+/// How far a task has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// Bytes of records that are done. It never falls while `total_bytes` stays the same.
+    pub done_bytes: u64,
+    /// Bytes of records in the whole task.
+    pub total_bytes: u64,
+}
+
+/// Hears of progress, from one thread at a time.
+pub type OnProgress<'a> = &'a (dyn Fn(Progress) + Sync);
+
+pub(super) struct Meter<'a> {
+    progress: Mutex<Progress>,
+    listener: OnProgress<'a>,
+}
+
+impl<'a> Meter<'a> {
+    pub(super) fn new(records: &[(RecordId, Entry)], listener: OnProgress<'a>) -> Self {
+        let total_bytes = records.iter().map(|(_, entry)| entry.padded_bytes() as u64).sum();
+        let progress = Progress { done_bytes: 0, total_bytes };
+        listener(progress);
+        Self { progress: Mutex::new(progress), listener }
+    }
+
+    pub(super) fn count(&self, entry: Entry) {
+        let mut progress = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        progress.done_bytes += entry.padded_bytes() as u64;
+        (self.listener)(*progress);
+    }
+}
+
+/// Calls a visitor for each record with a buffer that can hold it, and returns the results in the order of the
+/// records' numbers. Each thread has a visitor of its own. The first error stops all of them.
+pub(super) fn visit<T, E, V>(
+    records: &[(RecordId, Entry)],
+    threads: usize,
+    new_visitor: impl Fn() -> V + Sync,
+) -> Result<Vec<(RecordId, T)>, E>
+where
+    T: Send,
+    E: From<ContainerError> + Send,
+    V: FnMut(RecordId, Entry, &mut [u8]) -> Result<T, E>,
+{
+    let buffer_bytes = records.iter().map(|(_, entry)| entry.padded_bytes()).max().unwrap_or(0);
+    let next = AtomicUsize::new(0);
+    let work = || -> Result<Vec<(RecordId, T)>, E> {
+        let mut buffer = Pages::new(buffer_bytes).map_err(|error| {
+            ContainerError::Invalid(format!("no memory for a record of {buffer_bytes} bytes: {error}"))
+        })?;
+        let mut visitor = new_visitor();
+        let mut results = Vec::new();
+        while let Some(&(record, entry)) = records.get(next.fetch_add(1, Ordering::Relaxed)) {
+            results.push((record, visitor(record, entry, &mut buffer)?));
+        }
+        Ok(results)
+    };
+    let work = || work().inspect_err(|_| next.store(records.len(), Ordering::Relaxed));
+    thread::scope(|scope| {
+        // A thread that the system refuses only makes the work slower.
+        let helpers: Vec<_> = (1..threads.min(records.len()))
+            .map_while(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
+            .collect();
+        let mut results = work()?;
+        for helper in helpers {
+            results.extend(helper.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?);
+        }
+        results.sort_unstable_by_key(|(record, _)| *record);
+        Ok(results)
+    })
+}
