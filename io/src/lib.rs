@@ -1,5 +1,6 @@
 //! The host: files, threads, memory limits, containers and conversion.
 
+pub mod container;
 pub mod file;
 pub mod machine;
 mod os;

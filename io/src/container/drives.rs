@@ -68,7 +68,11 @@ pub(super) fn require_space(
     }
     volumes.into_values().try_for_each(|(folder, needed_bytes)| {
         let free_bytes = file::free_space(&folder).at(&folder)?;
-        if needed_bytes <= free_bytes { Ok(()) } else { Err(ContainerError::NoSpace { folder, needed_bytes, free_bytes }) }
+        if needed_bytes <= free_bytes {
+            Ok(())
+        } else {
+            Err(ContainerError::NoSpace { folder, needed_bytes, free_bytes })
+        }
     })
 }
 
@@ -87,7 +91,12 @@ fn volume_of(folder: &Path) -> std::io::Result<PathBuf> {
 ///
 /// A file is copied, then named in the manifest, and only then removed from its old place, so the container is
 /// whole at every moment. The result is what writing to these drives would have given.
-pub fn spread(folder: &Path, drives: &[Drive], threads: usize, progress: OnProgress) -> Result<(), ContainerError> {
+pub fn spread(
+    folder: &Path,
+    drives: &[Drive],
+    threads: usize,
+    progress: OnProgress,
+) -> Result<(), ContainerError> {
     Manifest::load_finished(folder)?;
     let _lock = Lock::take(folder)?;
     let mut current = Manifest::load_finished(folder)?;
@@ -122,7 +131,11 @@ pub fn spread(folder: &Path, drives: &[Drive], threads: usize, progress: OnProgr
         let records: Vec<_> = records.iter().copied().filter(|(_, entry)| entry.file() == file).collect();
         parallel::visit::<_, ContainerError, _>(&records, threads, || {
             |record, entry, buffer: &mut [u8]| {
-                entry.read(&old, buffer).map_err(|error| Damage::Record { path: from.clone(), record, error })?;
+                entry.read(&old, buffer).map_err(|error| Damage::Record {
+                    path: from.clone(),
+                    record,
+                    error,
+                })?;
                 new.write_at(entry.offset_bytes(), &buffer[..entry.padded_bytes()]).at(to)?;
                 meter.count(entry);
                 Ok(())

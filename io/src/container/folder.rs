@@ -38,8 +38,13 @@ pub fn is_container(folder: &Path) -> bool {
 }
 
 /// The right to change a container. The system takes it back when the process ends, however it ends.
-pub(super) struct Lock {
-    _file: File,
+pub(super) struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing is not enough: a child that another thread is starting may hold a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }
 
 impl Lock {
@@ -47,7 +52,7 @@ impl Lock {
         let path = folder.join(LOCK);
         let file = File::options().write(true).create(true).truncate(false).open(&path).at(&path)?;
         match file.try_lock() {
-            Ok(()) => Ok(Self { _file: file }),
+            Ok(()) => Ok(Self(file)),
             Err(TryLockError::WouldBlock) => Err(ContainerError::Busy { folder: folder.to_owned() }),
             Err(TryLockError::Error(error)) => Err(error).at(&path),
         }
@@ -68,7 +73,7 @@ fn is_draft_of(name: &Path, original: &str) -> bool {
 pub(super) fn claim(folder: &Path) -> Result<(), ContainerError> {
     fs::create_dir_all(folder).at(folder)?;
     let harmless = |name: &PathBuf| {
-        name == LOCK || LITTER.iter().any(|litter| name == litter) || is_draft_of(name, SPARE)
+        name == LOCK || LITTER.iter().any(|&litter| name == litter) || is_draft_of(name, SPARE)
     };
     match names_in(folder)?.into_iter().find(|name| !harmless(name)) {
         Some(example) => Err(ContainerError::Foreign { folder: folder.to_owned(), example }),
@@ -103,7 +108,8 @@ pub fn remove(folder: &Path) -> Result<(), ContainerError> {
     remove_if_present(&folder.join(MANIFEST))?;
     let drives = manifest.drive_folders(folder);
     for drive in &drives {
-        (0..manifest.data_files.len()).try_for_each(|file| remove_if_present(&drive.join(data_name(file))))?;
+        (0..manifest.data_files.len())
+            .try_for_each(|file| remove_if_present(&drive.join(data_name(file))))?;
     }
     remove_drafts(folder, &manifest)?;
     for name in manifest.side_files.keys().map(String::as_str).chain([INDEX, JOURNAL, SPARE]) {

@@ -75,7 +75,12 @@ impl Index {
                     let offset_units = u32::try_from(ends_bytes[file] / RECORD_ALIGN as u64).ok();
                     offset_units
                         .filter(|_| (1..=MAX_RECORD_BYTES).contains(&bytes))
-                        .map(|offset_units| Entry { file: file as u32, offset_units, bytes: bytes as u32, crc32: 0 })
+                        .map(|offset_units| Entry {
+                            file: file as u32,
+                            offset_units,
+                            bytes: bytes as u32,
+                            crc32: 0,
+                        })
                         .inspect(|entry| ends_bytes[file] = entry.end_bytes())
                 }
             };
@@ -136,7 +141,11 @@ impl Index {
     }
 
     /// Sets the checksums of the originals, and passes them on to their aliases.
-    pub(super) fn set_checksums(&mut self, records: &[Stored], found: impl IntoIterator<Item = (RecordId, u32)>) {
+    pub(super) fn set_checksums(
+        &mut self,
+        records: &[Stored],
+        found: impl IntoIterator<Item = (RecordId, u32)>,
+    ) {
         for (record, crc32) in found {
             self.entries[record.0 as usize].crc32 = crc32;
         }

@@ -56,7 +56,11 @@ impl Seal {
 
 pub(super) fn check_length(path: &Path, expected_bytes: u64) -> Result<(), Damage> {
     let found_bytes = fs::metadata(path).map_err(|error| Fault::from(error).of(path))?.len();
-    if found_bytes == expected_bytes { Ok(()) } else { Err(Fault::Length { found_bytes, expected_bytes }.of(path)) }
+    if found_bytes == expected_bytes {
+        Ok(())
+    } else {
+        Err(Fault::Length { found_bytes, expected_bytes }.of(path))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,7 +16,6 @@ mod write;
 
 pub use drives::{Drive, spread};
 pub use error::{ContainerError, Damage, Fault};
-pub(crate) use folder::is_plain_name;
 pub use folder::{is_container, remove};
 pub use job::{Job, Stored, disk_bytes};
 pub use manifest::Description;

@@ -68,8 +68,12 @@ where
             Ok(whole.inspect(|&entry| meter.count(entry)).map(|entry| entry.crc32))
         }
     })?;
-    let missing: Vec<_> =
-        originals.iter().zip(&found).filter(|(_, (_, crc32))| crc32.is_none()).map(|(&todo, _)| todo).collect();
+    let missing: Vec<_> = originals
+        .iter()
+        .zip(&found)
+        .filter(|(_, (_, crc32))| crc32.is_none())
+        .map(|(&todo, _)| todo)
+        .collect();
     let needs = missing.iter().map(|(_, entry)| (entry.file(), entry.padded_bytes() as u64));
     drives::require_space(folder, &manifest, needs, job.small_files_bytes())?;
 
@@ -126,7 +130,10 @@ fn begin(
         if !drives.is_empty() {
             drives::assign(&mut wanted, folder, drives)?;
             if wanted.data_paths(folder) != begun.data_paths(folder) {
-                return Err(ContainerError::Mismatch { folder: folder.to_owned(), what: "other drives".into() });
+                return Err(ContainerError::Mismatch {
+                    folder: folder.to_owned(),
+                    what: "other drives".into(),
+                });
             }
         }
         return Ok(Some((lock, begun)));
@@ -164,7 +171,8 @@ pub(super) struct DataFiles {
 impl DataFiles {
     pub(super) fn create(folder: &Path, manifest: &Manifest) -> Result<Self, ContainerError> {
         let paths = manifest.data_paths(folder);
-        let files = paths.iter().zip(&manifest.data_files).map(|(path, file)| create_data_file(path, file.bytes));
+        let files =
+            paths.iter().zip(&manifest.data_files).map(|(path, file)| create_data_file(path, file.bytes));
         Ok(Self { files: files.collect::<Result<_, _>>()?, paths })
     }
 

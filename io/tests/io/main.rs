@@ -1,7 +1,10 @@
 //! Tests of the host through its public interface.
 
 mod allocations;
+mod container;
 mod file;
+mod folders;
+mod kills;
 mod machine;
 mod pages;
 mod pool;

@@ -1,0 +1,337 @@
+//! The container as a store of records.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Mutex;
+
+use serde_json::json;
+use tempfile::{TempDir, tempdir};
+use wastenot_core::host::{ReadError, RecordId};
+use wastenot_io::RECORD_ALIGN;
+use wastenot_io::container::{
+    self, Container, ContainerError, Damage, Description, Drive, Job, Outcome, Progress, Stored,
+};
+use wastenot_io::pages::Pages;
+use wastenot_io::readers::Records;
+
+use crate::folders::{assert_holds, assert_says, contents, edit};
+
+const ORIGINALS: u32 = 40;
+const ALIASED: RecordId = RecordId(3);
+
+pub fn job() -> Job {
+    let mut records: Vec<_> = (0..ORIGINALS as usize).map(|number| Stored::Bytes(1 + number * 911)).collect();
+    records.push(Stored::Alias(ALIASED));
+    let description = Description {
+        model: json!({ "epsilon": 1e-5 }),
+        settings: json!({ "bits": 3 }),
+        source_identity: "first".into(),
+        source_location: "somewhere".into(),
+    };
+    Job { description, records, side_files: [("tokenizer.json".into(), b"{\"a\": 1}".to_vec())].into() }
+}
+
+fn fill(record: RecordId, buffer: &mut [u8]) -> Result<(), ContainerError> {
+    // A fill may count on zeros, so this one adds to them.
+    for (at, byte) in buffer.iter_mut().enumerate() {
+        *byte += (at % 251) as u8 ^ record.0 as u8 ^ 0x80;
+    }
+    Ok(())
+}
+
+pub fn write(folder: &Path, job: &Job, drives: &[Drive]) -> Result<Outcome, ContainerError> {
+    container::write(folder, job, drives, 2, || fill, &|_| {})
+}
+
+fn written() -> TempDir {
+    let folder = tempdir().unwrap();
+    assert_eq!(write(folder.path(), &job(), &[]).unwrap(), Outcome::Written);
+    folder
+}
+
+/// Fails at record `stop`, as a lost connection or a full disk would make it.
+fn write_until(folder: &Path, stop: u32) {
+    let failing = |record: RecordId, buffer: &mut [u8]| {
+        if record.0 == stop { Err(ContainerError::Invalid("stopped".into())) } else { fill(record, buffer) }
+    };
+    assert_says(container::write(folder, &job(), &[], 1, || failing, &|_| {}), "stopped");
+}
+
+fn noting(asked: &Mutex<Vec<u32>>) -> impl FnMut(RecordId, &mut [u8]) -> Result<(), ContainerError> {
+    |record, buffer| {
+        asked.lock().unwrap().push(record.0);
+        fill(record, buffer)
+    }
+}
+
+/// Returns the records that had to be computed.
+fn repair(folder: &Path) -> Vec<u32> {
+    let asked = Mutex::default();
+    container::repair(folder, &job(), 1, || noting(&asked), &|_| {}).unwrap();
+    asked.into_inner().unwrap()
+}
+
+fn damage(folder: &Path) -> Vec<String> {
+    container::verify(folder, 2, &|_| {}).unwrap().iter().map(Damage::to_string).collect()
+}
+
+/// Does what a run does, and checks every record that is delivered.
+pub fn read_all(folder: &Path) -> Result<(), ContainerError> {
+    let container = Container::open(folder, true)?;
+    assert_eq!(container.side_file("tokenizer.json")?.as_ref(), job().side_files.get("tokenizer.json"));
+    let mut buffer = Pages::new(4 * RECORD_ALIGN).unwrap();
+    for (record, bytes) in (0..).map(RecordId).zip(container.record_bytes()) {
+        container.read(record, &mut buffer).map_err(|error| container.damage(record, error))?;
+        let mut expected = vec![0; bytes];
+        fill(if record.0 < ORIGINALS { record } else { ALIASED }, &mut expected)?;
+        assert!(buffer[..bytes] == expected, "record {} is wrong", record.0);
+    }
+    Ok(())
+}
+
+pub fn drives(shares: &[(&Path, f64)]) -> Vec<Drive> {
+    shares.iter().map(|&(folder, weight)| Drive { folder: folder.to_owned(), weight }).collect()
+}
+
+#[test]
+fn what_is_written_is_read_with_or_without_direct_io() {
+    let folder = written();
+    read_all(folder.path()).unwrap();
+    let container = Container::open(folder.path(), false).unwrap();
+    assert!(!container.is_direct());
+    assert_eq!(container.read(RecordId(39), &mut Pages::new(3 * RECORD_ALIGN).unwrap()), Ok(()));
+    assert_eq!(*container.description(), job().description);
+    assert_eq!(container.record_bytes().len(), job().records.len());
+    assert_eq!(container.side_file("absent").unwrap(), None);
+    let files = contents(folder.path());
+    let stored =
+        files.iter().filter(|(name, _)| !name.ends_with(".json")).map(|(_, bytes)| bytes.len() as u64);
+    assert_eq!(stored.sum::<u64>(), container::disk_bytes(job().records));
+}
+
+#[test]
+fn threads_change_no_byte_and_progress_reaches_the_end() {
+    let folder = tempdir().unwrap();
+    let heard = Mutex::new(Vec::<Progress>::new());
+    container::write(folder.path(), &job(), &[], 7, || fill, &|step| heard.lock().unwrap().push(step))
+        .unwrap();
+    assert_holds(folder.path(), &contents(written().path()));
+    let heard = heard.into_inner().unwrap();
+    assert!(heard.is_sorted_by_key(|step| step.done_bytes));
+    assert_eq!(heard.last().unwrap().done_bytes, heard[0].total_bytes);
+}
+
+#[test]
+fn a_flipped_byte_in_any_file_is_named_and_mended() {
+    let folder = written();
+    let (folder, sound) = (folder.path(), contents(folder.path()));
+    for (name, bytes) in sound.iter().filter(|(_, bytes)| !bytes.is_empty()) {
+        for at in [0, bytes.len() - 1] {
+            edit(&folder.join(name), |bytes| bytes[at] ^= 4);
+            let listed = damage(folder);
+            assert!(listed.len() == 1 && listed[0].contains(name), "{name}: {listed:?}");
+            if name != "wastenot.spare.json" {
+                assert_says(read_all(folder), name);
+            }
+            assert_eq!(repair(folder).len(), usize::from(name.ends_with(".records")));
+            assert_holds(folder, &sound);
+        }
+    }
+}
+
+#[test]
+fn every_byte_of_the_manifest_is_checked() {
+    let folder = written();
+    let path = folder.path().join("wastenot.json");
+    let sound = fs::read(&path).unwrap();
+    for at in 0..sound.len() {
+        let mut bytes = sound.clone();
+        // A space becomes a tab, which JSON alone would not notice.
+        bytes[at] ^= if bytes[at] == b' ' { b' ' ^ b'\t' } else { 1 };
+        fs::write(&path, bytes).unwrap();
+        assert_says(Container::open(folder.path(), false), "wastenot.json is damaged");
+    }
+}
+
+#[test]
+fn a_missing_or_short_file_is_seen_at_open_and_mended() {
+    let folder = written();
+    let (folder, sound) = (folder.path(), contents(folder.path()));
+    for name in ["wastenot.json", "wastenot.index", "wastenot.05.records", "tokenizer.json"] {
+        edit(&folder.join(name), |bytes| bytes.truncate(bytes.len() / 2));
+        assert_says(Container::open(folder, true), name);
+        repair(folder);
+        assert_holds(folder, &sound);
+        fs::remove_file(folder.join(name)).unwrap();
+        assert_says(Container::open(folder, true), &format!("{name} is missing"));
+        assert_eq!(damage(folder).len(), 1);
+        repair(folder);
+        assert_holds(folder, &sound);
+    }
+}
+
+#[test]
+fn a_file_cut_short_during_a_run_is_named() {
+    let folder = written();
+    let container = Container::open(folder.path(), true).unwrap();
+    edit(&folder.path().join("wastenot.02.records"), Vec::clear);
+    let error = container.read(RecordId(2), &mut Pages::new(RECORD_ALIGN).unwrap()).unwrap_err();
+    assert_eq!(error, ReadError::Truncated);
+    assert!(container.damage(RecordId(2), error).to_string().contains("wastenot.02.records, record 2"));
+}
+
+#[test]
+fn a_file_from_another_model_of_the_same_shape_is_refused() {
+    let (folder, other) = (written(), tempdir().unwrap());
+    let other_fill = |record: RecordId, buffer: &mut [u8]| fill(RecordId(record.0 + 1), buffer);
+    container::write(other.path(), &job(), &[], 1, || other_fill, &|_| {}).unwrap();
+    let fingerprint = |folder: &TempDir| Container::open(folder.path(), false).unwrap().fingerprint();
+    assert_ne!(fingerprint(&folder), fingerprint(&other));
+    fs::copy(other.path().join("wastenot.07.records"), folder.path().join("wastenot.07.records")).unwrap();
+    assert_says(read_all(folder.path()), "wastenot.07.records, record 7");
+    assert_says(
+        container::repair(folder.path(), &job(), 1, || other_fill, &|_| {}),
+        "other bytes for record 7",
+    );
+}
+
+#[test]
+fn damage_to_the_index_and_the_records_at_once_is_mended() {
+    let folder = written();
+    let sound = contents(folder.path());
+    for name in ["wastenot.index", "wastenot.00.records", "wastenot.09.records"] {
+        edit(&folder.path().join(name), |bytes| bytes[0] ^= 1);
+    }
+    repair(folder.path());
+    assert_holds(folder.path(), &sound);
+}
+
+#[test]
+fn a_rerun_does_only_what_is_missing() {
+    let folder = tempdir().unwrap();
+    write_until(folder.path(), 37);
+    assert_says(Container::open(folder.path(), true), "unfinished");
+    assert_says(container::verify(folder.path(), 1, &|_| {}), "unfinished");
+    // A power cut can lose a record that the journal lists.
+    edit(&folder.path().join("wastenot.04.records"), |bytes| bytes[0] = 0);
+    let asked = Mutex::default();
+    let rerun = || container::write(folder.path(), &job(), &[], 1, || noting(&asked), &|_| {}).unwrap();
+    assert_eq!([rerun(), rerun()], [Outcome::Written, Outcome::AlreadyThere]);
+    assert_eq!(*asked.lock().unwrap(), [4, 37, 38, 39]);
+    assert_holds(folder.path(), &contents(written().path()));
+}
+
+#[test]
+fn another_job_is_refused_and_changes_nothing() {
+    let (finished, unfinished) = (written(), tempdir().unwrap());
+    write_until(unfinished.path(), 9);
+    for folder in [finished.path(), unfinished.path()] {
+        let before = contents(folder);
+        let changed = |change: fn(&mut Job)| {
+            let mut job = job();
+            change(&mut job);
+            write(folder, &job, &[])
+        };
+        assert_says(changed(|job| job.description.source_identity.clear()), "another source (somewhere)");
+        assert_says(changed(|job| job.description.settings = json!(4)), "other settings");
+        assert_says(changed(|job| job.records[0] = Stored::Bytes(2)), "another model");
+        assert_says(changed(|job| job.side_files.clear()), "tokenizer files");
+        assert_holds(folder, &before);
+    }
+}
+
+#[test]
+fn a_second_writer_is_refused() {
+    let folder = tempdir().unwrap();
+    let new_fill = || {
+        assert_says(write(folder.path(), &job(), &[]), "another process");
+        assert_says(container::remove(folder.path()), "another process");
+        fill
+    };
+    container::write(folder.path(), &job(), &[], 1, new_fill, &|_| {}).unwrap();
+    read_all(folder.path()).unwrap();
+}
+
+#[test]
+fn a_folder_with_other_files_is_left_alone() {
+    let (foreign, fresh) = (tempdir().unwrap(), tempdir().unwrap());
+    fs::write(foreign.path().join("tokenizer.json"), "mine").unwrap();
+    let before = contents(foreign.path());
+    let as_drive = drives(&[(foreign.path(), 1.0)]);
+    assert_says(write(foreign.path(), &job(), &[]), "other files");
+    assert_says(write(fresh.path(), &job(), &as_drive), "other files");
+    assert_says(container::spread(written().path(), &as_drive, 1, &|_| {}), "other files");
+    assert_says(container::remove(foreign.path()), "not a wastenot container");
+    assert_holds(foreign.path(), &before);
+}
+
+#[test]
+fn space_is_checked_first_and_a_smaller_job_may_follow() {
+    let folder = tempdir().unwrap();
+    let huge = Job { records: vec![Stored::Bytes(1 << 31); 200_000], ..job() };
+    assert_says(write(folder.path(), &huge, &[]), "GB free");
+    assert_eq!(write(folder.path(), &job(), &[]).unwrap(), Outcome::Written);
+}
+
+#[test]
+fn names_cannot_leave_the_folder() {
+    let folder = tempdir().unwrap();
+    for name in ["../x", "/x", "a\\b", "C:x", "..", "", "wastenot.index"] {
+        let job = Job { side_files: [(name.into(), vec![1])].into(), ..job() };
+        assert_says(write(folder.path(), &job, &[]), "name of a side file");
+    }
+    let folder = written();
+    let path = folder.path().join("wastenot.json");
+    let text = fs::read_to_string(&path).unwrap();
+    let body = text.split_once("\"container\": ").unwrap().1.strip_suffix("}\n").unwrap();
+    let open_resealed = |version: u32, body: &str| {
+        let crc32 = crc32fast::hash(format!("{version}{body}").as_bytes());
+        fs::write(&path, format!("{{\"version\": {version}, \"crc32\": {crc32}, \"container\": {body}}}\n"))
+            .unwrap();
+        Container::open(folder.path(), false)
+    };
+    assert_says(open_resealed(1, &body.replace("tokenizer.json", "../x")), "name of a side file");
+    assert_says(open_resealed(2, body), "format version 2");
+}
+
+#[test]
+fn drives_share_by_weight_and_spreading_later_gives_the_same() {
+    let root = tempdir().unwrap();
+    let (own, second) = (root.path().join("own"), root.path().join("second"));
+    let shares = drives(&[(&own, 3.0), (&second, 1.0)]);
+    write(&own, &job(), &shares).unwrap();
+    read_all(&own).unwrap();
+    let container = Container::open(&own, true).unwrap();
+    assert_eq!(container.drives(), 2);
+    for first in [0, 4, 8, 12] {
+        assert_eq!((first..first + 4).map(|record| container.drive_of(RecordId(record))).sum::<usize>(), 1);
+    }
+    drop(container);
+    let at_conversion = [contents(&own), contents(&second)];
+
+    container::spread(&own, &drives(&[(&own, 1.0)]), 2, &|_| {}).unwrap();
+    assert_holds(&own, &contents(written().path()));
+    container::spread(&own, &shares, 2, &|_| {}).unwrap();
+    assert_holds(&own, &at_conversion[0]);
+    assert_holds(&second, &at_conversion[1]);
+
+    fs::remove_dir_all(&second).unwrap();
+    assert_says(Container::open(&own, true), "second is missing");
+    assert_eq!(damage(&own).len(), 1);
+    fs::create_dir(&second).unwrap();
+    repair(&own);
+    assert_holds(&second, &at_conversion[1]);
+
+    container::remove(&own).unwrap();
+    assert!(contents(root.path()).is_empty());
+}
+
+#[test]
+fn senseless_drives_are_refused() {
+    let folder = written();
+    let own = folder.path();
+    let spread = |shares: &[(&Path, f64)]| container::spread(own, &drives(shares), 1, &|_| {});
+    assert_says(spread(&[]), "1 to 16 drives");
+    assert_says(spread(&[(own, f64::NAN)]), "above zero");
+    assert_says(spread(&[(own, 1.0), (&own.join("."), 1.0)]), "twice");
+}
