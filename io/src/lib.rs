@@ -2,6 +2,7 @@
 
 pub mod container;
 pub mod file;
+pub mod isa;
 pub mod machine;
 mod os;
 pub mod pages;

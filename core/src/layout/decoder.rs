@@ -1,0 +1,255 @@
+//! The decoder's weights as typed fields. Each matrix is placed in the order that the forward pass reads it.
+
+use super::builder::{Builder, Input};
+use super::{Factors, Linear, Part, Vector};
+use crate::config::{Attention, Gqa, Kda, Mla, Routing};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layer {
+    pub mixer_entry: Entry,
+    pub mixer: Mixer,
+    pub feed_forward_entry: Entry,
+    pub feed_forward: FeedForward,
+}
+
+/// How a sub-layer, or the head, gets its input from the residual stream.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    /// The norm and the probe of an attention residual.
+    pub mix: Option<(Vector, Vector)>,
+    pub norm: Vector,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is no heap to box it in")]
+pub(crate) enum Mixer {
+    Kda(KdaWeights),
+    Mla(MlaWeights),
+    Gqa(GqaWeights),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KdaWeights {
+    /// Counts only the KDA layers.
+    pub index: usize,
+    pub query_key_value: [Linear; 3],
+    /// The whole output gate, or the first of its two factors.
+    pub gate: Linear,
+    pub decay_down: Linear,
+    pub strength: Linear,
+    pub gate_up: Option<Linear>,
+    pub decay_up: Linear,
+    pub output: Linear,
+    pub taps: [Vector; 3],
+    pub decay_bias: Vector,
+    pub decay_log_rate: Vector,
+    pub head_norm: Vector,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MlaWeights {
+    /// Counts only the attention layers.
+    pub index: usize,
+    /// The whole query projection, or the first of its two factors.
+    pub query: Linear,
+    pub latent_down: Linear,
+    pub gate: Option<Linear>,
+    pub query_up: Option<(Vector, Linear)>,
+    pub keys: Linear,
+    pub values: Linear,
+    pub output: Linear,
+    pub latent_norm: Vector,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GqaWeights {
+    /// Counts only the attention layers.
+    pub index: usize,
+    pub query_key_value: [Linear; 3],
+    pub output: Linear,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is no heap to box it in")]
+pub(crate) enum FeedForward {
+    Dense(Mlp),
+    Moe(MoeWeights),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mlp {
+    pub gate: Linear,
+    pub up: Linear,
+    pub down: Linear,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MoeWeights {
+    /// Counts only the layers with experts.
+    pub index: usize,
+    pub router: Linear,
+    pub router_bias: Option<Vector>,
+    pub routed_down: Option<Linear>,
+    pub shared: Option<Mlp>,
+    pub routed_norm: Option<Vector>,
+    pub routed_up: Option<Linear>,
+    pub expert_input_factors: Option<Factors>,
+    pub expert_inner_factors: Option<Factors>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Head {
+    pub entry: Entry,
+    pub matrix: Linear,
+}
+
+impl Builder<'_> {
+    pub(super) fn decoder_layer(&mut self) -> Layer {
+        let config = &self.layout.config;
+        let kda_before = (0..self.layer).filter(|&layer| config.kda_at(layer).is_some()).count();
+        let mixer_entry = self.entry([Part::MixerMixNorm, Part::MixerMixProbe, Part::MixerNorm]);
+        let input = &mut Input::after(Part::MixerNorm, config.hidden);
+        let mixer = match (config.kda_at(self.layer), &config.attention) {
+            (Some(kda), _) => Mixer::Kda(self.kda(kda, input, kda_before)),
+            (None, Attention::Latent(mla)) => Mixer::Mla(self.mla(mla, input, self.layer - kda_before)),
+            (None, Attention::Grouped(gqa)) => Mixer::Gqa(self.gqa(gqa, input, self.layer - kda_before)),
+        };
+        let feed_forward_entry =
+            self.entry([Part::FeedForwardMixNorm, Part::FeedForwardMixProbe, Part::FeedForwardNorm]);
+        let input = &mut Input::after(Part::FeedForwardNorm, config.hidden);
+        let feed_forward = match self.layer.checked_sub(config.dense_layers) {
+            None => FeedForward::Dense(self.mlp(
+                [Part::DenseGate, Part::DenseUp, Part::DenseDown],
+                input,
+                config.dense_width,
+            )),
+            Some(index) => FeedForward::Moe(self.moe(input, index)),
+        };
+        Layer { mixer_entry, mixer, feed_forward_entry, feed_forward }
+    }
+
+    pub(super) fn head(&mut self) -> Head {
+        let (config, codec) = (&self.layout.config, self.layout.codecs.head);
+        Head {
+            entry: self.entry([Part::OutputMixNorm, Part::OutputMixProbe, Part::OutputNorm]),
+            matrix: self.lone(
+                Part::Head,
+                codec,
+                Input::after(Part::OutputNorm, config.hidden),
+                config.vocabulary,
+            ),
+        }
+    }
+
+    fn entry(&mut self, [mix_norm, mix_probe, norm]: [Part; 3]) -> Entry {
+        let (hidden, block) = (self.layout.config.hidden, self.layout.config.residual_block);
+        Entry {
+            mix: block.map(|_| (self.vector(mix_norm, hidden), self.vector(mix_probe, hidden))),
+            norm: self.vector(norm, hidden),
+        }
+    }
+
+    fn output(&mut self, columns: usize) -> Linear {
+        self.lone(Part::Output, self.layout.codecs.trunk, Input::plain(columns), self.layout.config.hidden)
+    }
+
+    fn kda(&mut self, kda: &Kda, input: &mut Input, index: usize) -> KdaWeights {
+        let (trunk, gates) = (self.layout.codecs.trunk, self.layout.codecs.gates);
+        let (rank, width) = (kda.head_width, kda.heads * kda.head_width);
+        KdaWeights {
+            index,
+            query_key_value: [Part::Query, Part::Key, Part::Value]
+                .map(|part| self.linear(part, trunk, input, width)),
+            gate: match kda.full_rank_gate {
+                true => self.linear(Part::OutputGate, trunk, input, width),
+                false => self.linear(Part::OutputGateDown, gates, input, rank),
+            },
+            decay_down: self.linear(Part::DecayDown, gates, input, rank),
+            strength: self.linear(Part::Strength, gates, input, kda.heads),
+            gate_up: (!kda.full_rank_gate)
+                .then(|| self.lone(Part::OutputGateUp, gates, Input::plain(rank), width)),
+            decay_up: self.lone(Part::DecayUp, gates, Input::plain(rank), width),
+            output: self.output(width),
+            taps: [Part::QueryTaps, Part::KeyTaps, Part::ValueTaps]
+                .map(|part| self.vector(part, kda.taps * width)),
+            decay_bias: self.vector(Part::DecayBias, width),
+            decay_log_rate: self.vector(Part::DecayLogRate, kda.heads),
+            head_norm: self.vector(Part::HeadNorm, kda.head_width),
+        }
+    }
+
+    fn mla(&mut self, mla: &Mla, input: &mut Input, index: usize) -> MlaWeights {
+        let (trunk, latent_keys) = (self.layout.codecs.trunk, self.layout.codecs.latent_keys);
+        let (queries, values) =
+            (mla.heads * (mla.key_width + mla.shared_key_width), mla.heads * mla.value_width);
+        let latent = &mut Input::after(Part::LatentNorm, mla.latent_width);
+        MlaWeights {
+            index,
+            query: match mla.query_rank {
+                Some(rank) => self.linear(Part::QueryDown, trunk, input, rank),
+                None => self.linear(Part::Query, trunk, input, queries),
+            },
+            latent_down: self.linear(Part::LatentDown, trunk, input, mla.latent_width + mla.shared_key_width),
+            gate: mla.output_gate.then(|| self.linear(Part::OutputGate, trunk, input, values)),
+            query_up: mla.query_rank.map(|rank| {
+                (
+                    self.vector(Part::QueryNorm, rank),
+                    self.lone(Part::QueryUp, trunk, Input::after(Part::QueryNorm, rank), queries),
+                )
+            }),
+            keys: self.blocks(
+                Part::LatentKeys,
+                latent_keys,
+                &mut Input::plain(mla.key_width),
+                mla.heads,
+                mla.latent_width,
+            ),
+            values: self.blocks(Part::LatentValues, trunk, latent, mla.heads, mla.value_width),
+            output: self.output(values),
+            latent_norm: self.vector(Part::LatentNorm, mla.latent_width),
+        }
+    }
+
+    fn gqa(&mut self, gqa: &Gqa, input: &mut Input, index: usize) -> GqaWeights {
+        let parts = [(Part::Query, gqa.heads), (Part::Key, gqa.key_heads), (Part::Value, gqa.key_heads)];
+        let trunk = self.layout.codecs.trunk;
+        GqaWeights {
+            index,
+            query_key_value: parts
+                .map(|(part, heads)| self.linear(part, trunk, input, heads * gqa.head_width)),
+            output: self.output(gqa.heads * gqa.head_width),
+        }
+    }
+
+    fn mlp(&mut self, [gate, up, down]: [Part; 3], input: &mut Input, width: usize) -> Mlp {
+        let trunk = self.layout.codecs.trunk;
+        Mlp {
+            gate: self.linear(gate, trunk, input, width),
+            up: self.linear(up, trunk, input, width),
+            down: self.lone(down, trunk, Input::plain(width), self.layout.config.hidden),
+        }
+    }
+
+    fn moe(&mut self, input: &mut Input, index: usize) -> MoeWeights {
+        let (hidden, moe, codecs) = (self.layout.config.hidden, self.layout.config.moe, self.layout.codecs);
+        let shared = [Part::SharedGate, Part::SharedUp, Part::SharedDown];
+        let norm = moe.latent.is_some_and(|latent| latent.norm).then_some(Part::RoutedNorm);
+        let width = self.layout.config.expert_io_width();
+        let sum = norm.map_or(Input::plain(width), |norm| Input::after(norm, width));
+        MoeWeights {
+            index,
+            router: self.linear(Part::Router, codecs.routers, input, moe.experts),
+            router_bias: matches!(moe.routing, Routing::Sigmoid { .. })
+                .then(|| self.vector(Part::RouterBias, moe.experts)),
+            routed_down: moe.latent.map(|_| self.linear(Part::RoutedDown, codecs.trunk, input, width)),
+            shared: (moe.shared_width > 0).then(|| self.mlp(shared, input, moe.shared_width)),
+            routed_norm: norm.map(|norm| self.vector(norm, width)),
+            routed_up: moe.latent.map(|_| self.lone(Part::RoutedUp, codecs.trunk, sum, hidden)),
+            expert_input_factors: match moe.latent {
+                Some(_) => self.factors(&mut Input::plain(width), codecs.experts),
+                None => self.factors(input, codecs.experts),
+            },
+            expert_inner_factors: self.factors(&mut Input::plain(moe.width), codecs.experts),
+        }
+    }
+}

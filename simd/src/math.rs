@@ -1,0 +1,70 @@
+//! Elementary functions on vectors, so that no host's libm reaches the logits.
+//!
+//! Each is a truncated Taylor series on a reduced argument, within a few units in the last place.
+
+use crate::isa::Simd;
+
+/// Adding 1.5 · 2²³ rounds to the nearest integer, ties to even, and leaves it in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+/// Below this, `exp` is subnormal and we return zero. Above the upper bound it saturates.
+const EXP_RANGE: (f32, f32) = (-87.3, 88.3);
+/// ln 2 in two parts. The first has few enough bits that its multiples are exact.
+const LN_2: (f32, f32) = (0.693_359_4, -2.121_944_4e-4);
+
+/// The nearest integer to a value under 2²² in magnitude, as a float and as an integer.
+#[inline(always)]
+pub(crate) fn round<S: Simd>(s: S, x: S::F32) -> (S::F32, S::I32) {
+    let shifted = s.add(x, s.splat(ROUNDER));
+    (
+        s.sub(shifted, s.splat(ROUNDER)),
+        s.add_int(s.bits_of(shifted), s.splat_int(ROUNDER.to_bits().wrapping_neg())),
+    )
+}
+
+/// Horner's rule, highest power first.
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(s: S, x: S::F32, coefficients: [f32; N]) -> S::F32 {
+    let mut value = s.splat(coefficients[0]);
+    for i in 1..N {
+        value = s.fma(value, x, s.splat(coefficients[i]));
+    }
+    value
+}
+
+/// A power of two `p` and a small `f` with `exp(x) = p · (1 + f)`.
+#[inline(always)]
+fn exp_parts<S: Simd>(s: S, x: S::F32) -> (S::F32, S::F32) {
+    let x = s.min(s.splat(EXP_RANGE.1), s.max(s.splat(EXP_RANGE.0), x));
+    let (n, exponent) = round(s, s.mul(x, s.splat(core::f32::consts::LOG2_E)));
+    let r = s.fma(n, s.splat(-LN_2.1), s.fma(n, s.splat(-LN_2.0), x));
+    let series = polynomial(s, r, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0]);
+    (s.with_bits(s.shift_left(s.add_int(exponent, s.splat_int(127)), 23)), s.mul(series, r))
+}
+
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
+    let (power, fraction) = exp_parts(s, x);
+    s.if_less(x, s.splat(EXP_RANGE.0), s.splat(0.0), s.fma(power, fraction, power))
+}
+
+/// `numerator · σ(x)`, in one division.
+#[inline(always)]
+pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::F32, x: S::F32) -> S::F32 {
+    s.div(numerator, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), x))))
+}
+
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
+    let (power, fraction) = exp_parts(s, s.add(x, x));
+    let exp_minus_one = s.fma(power, fraction, s.sub(power, s.splat(1.0)));
+    s.div(exp_minus_one, s.add(exp_minus_one, s.splat(2.0)))
+}
+
+/// `max(x, 0) + ln(1 + y)` with `y = exp(−|x|)`, the logarithm as `2·atanh(y / (2 + y))`.
+#[inline(always)]
+pub(crate) fn softplus<S: Simd>(s: S, x: S::F32) -> S::F32 {
+    let y = exp(s, s.sub(s.splat(0.0), s.abs(x)));
+    let z = s.div(y, s.add(y, s.splat(2.0)));
+    let odd_terms = [2.0 / 15.0, 2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0];
+    s.fma(polynomial(s, s.mul(z, z), odd_terms), z, s.max(s.splat(0.0), x))
+}

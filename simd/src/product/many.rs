@@ -1,0 +1,192 @@
+//! Matrix-matrix: a chunk of weights is decoded into L1 once, then meets every input in register tiles.
+
+use core::marker::PhantomData;
+use core::ops::Range;
+
+use super::Job;
+use super::span::SpanProduct;
+use crate::PANEL_ROWS;
+use crate::codec::integer::{Decoded, IntegerCodec};
+use crate::isa::Simd;
+
+/// Input planes that share one decoding: a multiple of every tile height and number of planes.
+const BLOCK_PLANES: usize = 96;
+/// Room for four decoded spans of two panels, with MXFP4's scales. It leaves half of a 32 KiB L1 free.
+const CHUNK_BYTES: usize = 18 * 1024;
+
+#[repr(align(64))]
+struct Chunk([u8; CHUNK_BYTES]);
+
+/// How a codec's weights get to the register tiles.
+pub(super) trait Staging {
+    type Stored: SpanProduct;
+    type Staged: SpanProduct;
+    const DECODES: bool;
+
+    #[inline(always)]
+    fn decode<S: Simd>(_s: S, _span: &[u8], _decoded: &mut [u8]) {}
+}
+
+/// For codecs that take less than an instruction a vector to decode.
+pub(super) struct AsStored<K>(PhantomData<K>);
+
+impl<K: SpanProduct> Staging for AsStored<K> {
+    type Stored = K;
+    type Staged = K;
+    const DECODES: bool = false;
+}
+
+pub(super) struct DecodeOnce<C>(PhantomData<C>);
+
+impl<C: IntegerCodec> Staging for DecodeOnce<C> {
+    type Stored = C;
+    type Staged = Decoded<C>;
+    const DECODES: bool = true;
+
+    #[inline(always)]
+    fn decode<S: Simd>(s: S, span: &[u8], decoded: &mut [u8]) {
+        Decoded::<C>::fill(s, span, decoded);
+    }
+}
+
+/// Fetches the next tile's weights a few lines at a time, while this one computes.
+struct Ahead {
+    next: *const u8,
+    lines_a_step: usize,
+}
+
+/// A tile is `V` vectors of rows by `R` input planes.
+#[inline(always)]
+pub(super) fn run<S: Simd, K: Staging, const V: usize, const R: usize>(s: S, job: &mut Job<'_>) {
+    s.enter(
+        #[inline(always)]
+        || {
+            let (shape, tile_rows) = (job.matrix.shape, V * S::LANES);
+            let tile_panels = tile_rows.div_ceil(PANEL_ROWS);
+            let staged_bytes = K::Staged::GEOMETRY.span_bytes;
+            let chunk_spans = CHUNK_BYTES / staged_bytes / tile_panels;
+            let mut chunk = if K::DECODES { Some(Chunk([0; CHUNK_BYTES])) } else { None };
+            let mut totals = [[s.splat(0.0); V]; BLOCK_PLANES];
+            let mut planes = [&[][..]; BLOCK_PLANES];
+
+            for inputs in even_blocks(job.out.rows(), BLOCK_PLANES / job.inputs.form.planes, R) {
+                let height = (inputs.len() * job.inputs.form.planes).next_multiple_of(2);
+                let (planes, totals) = (&mut planes[..height], &mut totals[..height]);
+                job.gather(inputs.start, planes);
+                let lines_a_step =
+                    (tile_panels * K::Stored::GEOMETRY.span_bytes / 64).div_ceil(height.div_ceil(R));
+                for row in job.rows.clone().step_by(tile_rows) {
+                    let mut lanes = [&[][..]; V];
+                    for v in 0..V {
+                        lanes[v] = job.lane(row + v * S::LANES);
+                    }
+                    let ahead = &mut Ahead {
+                        next: lanes[0].as_ptr().wrapping_add(tile_panels * shape.panel_bytes()),
+                        lines_a_step,
+                    };
+                    totals.fill([s.splat(0.0); V]);
+                    for first in (0..shape.spans()).step_by(chunk_spans) {
+                        let spans = first..shape.spans().min(first + chunk_spans);
+                        let mut weights = lanes;
+                        for lane in &mut weights {
+                            *lane = &lane[first * K::Stored::GEOMETRY.span_bytes..];
+                        }
+                        if let Some(Chunk(chunk)) = &mut chunk {
+                            weights =
+                                decode::<S, K, V>(s, weights, spans.len(), chunk_spans * staged_bytes, chunk);
+                        }
+                        let mut done =
+                            tiles::<S, K::Staged, V, R>(s, weights, spans.clone(), planes, totals, ahead);
+                        if R > 4 && height - done >= 4 {
+                            done += tiles::<S, K::Staged, V, 4>(
+                                s,
+                                weights,
+                                spans.clone(),
+                                &planes[done..],
+                                &mut totals[done..],
+                                ahead,
+                            );
+                        }
+                        if R > 2 && done < height {
+                            tiles::<S, K::Staged, V, 2>(
+                                s,
+                                weights,
+                                spans,
+                                &planes[done..],
+                                &mut totals[done..],
+                                ahead,
+                            );
+                        }
+                    }
+                    for v in 0..V {
+                        job.finish(
+                            s,
+                            row + v * S::LANES,
+                            inputs.clone(),
+                            #[inline(always)]
+                            |r| totals[r][v],
+                        );
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// Splits `0..len` into the fewest blocks of at most `most`, of about equal size, in whole tiles.
+fn even_blocks(len: usize, most: usize, tile: usize) -> impl Iterator<Item = Range<usize>> {
+    let size = len.div_ceil(len.div_ceil(most).max(1)).max(1).next_multiple_of(tile);
+    (0..len).step_by(size).map(move |start| start..len.min(start + size))
+}
+
+#[inline(always)]
+fn decode<'a, S: Simd, K: Staging, const V: usize>(
+    s: S,
+    stored: [&[u8]; V],
+    spans: usize,
+    panel_bytes: usize,
+    chunk: &'a mut [u8; CHUNK_BYTES],
+) -> [&'a [u8]; V] {
+    let lane_offset = |v: usize| v * S::LANES / PANEL_ROWS * panel_bytes + v * S::LANES % PANEL_ROWS * 4;
+    for v in 0..V {
+        for span in 0..spans {
+            let decoded = &mut chunk[lane_offset(v) + span * K::Staged::GEOMETRY.span_bytes..];
+            K::decode(s, K::Stored::weights::<S>(stored[v], span), decoded);
+        }
+    }
+    core::array::from_fn(|v| &chunk[lane_offset(v)..])
+}
+
+/// Runs as many whole tiles of `R` planes as there are, and returns the planes done.
+#[inline(always)]
+fn tiles<S: Simd, K: SpanProduct, const V: usize, const R: usize>(
+    s: S,
+    lanes: [&[u8]; V],
+    spans: Range<usize>,
+    planes: &[&[u8]],
+    totals: &mut [[S::F32; V]],
+    ahead: &mut Ahead,
+) -> usize {
+    s.enter(
+        #[inline(always)]
+        || {
+            for (planes, totals) in planes.as_chunks::<R>().0.iter().zip(totals.as_chunks_mut().0) {
+                for span in spans.clone() {
+                    for _ in 0..ahead.lines_a_step {
+                        s.prefetch(ahead.next);
+                        ahead.next = ahead.next.wrapping_add(64);
+                    }
+                    let (mut weights, mut inputs) = (lanes, *planes);
+                    for lane in &mut weights {
+                        *lane = K::weights::<S>(lane, span - spans.start);
+                    }
+                    for input in &mut inputs {
+                        *input = K::input(input, span);
+                    }
+                    K::add(s, weights, inputs, totals);
+                }
+            }
+        },
+    );
+    planes.len() / R * R
+}

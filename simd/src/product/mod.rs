@@ -1,0 +1,112 @@
+//! Matrix products for every codec: matrix-vector in [`few`], matrix-matrix in [`many`].
+//!
+//! Each plane of each input is a row of totals of its own until the end. Both loops share their arithmetic
+//! ([`span`]), so an output has the same bits however many inputs travel with it.
+
+mod few;
+mod many;
+mod span;
+
+use core::ops::Range;
+
+use crate::codec::integer::{Bytes, Mxfp4};
+use crate::codec::trellis::Trellis;
+use crate::isa::{Simd, dispatch};
+use crate::{Codec, GridMut, Inputs, Isa, Matrix, PANEL_ROWS};
+use many::{AsStored, DecodeOnce, Staging};
+use span::Floats;
+
+/// `out[i][j] = Σₖ matrix[first_row + j][k] · input i[k]`, for all of `out`. `first_row` starts a panel.
+pub fn multiply(isa: Isa, matrix: Matrix<'_>, first_row: usize, inputs: Inputs<'_>, out: GridMut<'_>) {
+    assert!(first_row.is_multiple_of(PANEL_ROWS) && first_row + out.columns() <= matrix.shape.rows);
+    assert!(inputs.form.suits(matrix.shape));
+    let job = &mut Job { matrix, rows: first_row..first_row + out.columns(), inputs, out };
+    match matrix.shape.codec {
+        Codec::Trellis3 => run::<DecodeOnce<Trellis<3>>>(isa, job),
+        Codec::Trellis4 => run::<DecodeOnce<Trellis<4>>>(isa, job),
+        Codec::Mxfp4 => run::<DecodeOnce<Mxfp4>>(isa, job),
+        Codec::Int8 => run::<AsStored<Bytes<false>>>(isa, job),
+        Codec::Grouped8 => run::<AsStored<Bytes<true>>>(isa, job),
+        Codec::Bf16 => run::<AsStored<Floats<true>>>(isa, job),
+        Codec::F32 => run::<AsStored<Floats<false>>>(isa, job),
+    }
+}
+
+fn run<K: Staging>(isa: Isa, job: &mut Job<'_>) {
+    dispatch!(isa, |s| run_on::<_, K>(s, job));
+}
+
+/// The constants are the vectors in a panel, then the vectors and inputs of a register tile.
+#[inline(always)]
+fn run_on<S: Simd, K: Staging>(s: S, job: &mut Job<'_>) {
+    if const { S::LANES == 16 } {
+        run_tiled::<S, K, 1, 2, 8>(s, job);
+    } else if const { S::LANES == 8 } {
+        run_tiled::<S, K, 2, 2, 4>(s, job);
+    } else if const { S::LANES == 4 } {
+        run_tiled::<S, K, 4, 4, 4>(s, job);
+    } else {
+        // Without vectors, one small loop serves every number of inputs.
+        many::run::<S, K, 1, 2>(s, job);
+    }
+}
+
+#[inline(always)]
+fn run_tiled<S: Simd, K: Staging, const PARTS: usize, const V: usize, const R: usize>(
+    s: S,
+    job: &mut Job<'_>,
+) {
+    match job.out.rows() * job.inputs.form.planes {
+        1 => few::run::<S, K::Stored, PARTS, 1>(s, job),
+        2 => few::run::<S, K::Stored, PARTS, 2>(s, job),
+        3 => few::run::<S, K::Stored, PARTS, 3>(s, job),
+        4 => few::run::<S, K::Stored, PARTS, 4>(s, job),
+        _ => many::run::<S, K, V, R>(s, job),
+    }
+}
+
+struct Job<'a> {
+    matrix: Matrix<'a>,
+    rows: Range<usize>,
+    inputs: Inputs<'a>,
+    out: GridMut<'a>,
+}
+
+impl<'a> Job<'a> {
+    /// The matrix from a row's lane on. Tiles may hang over the last panel, and then repeat it.
+    #[inline(always)]
+    fn lane(&self, row: usize) -> &'a [u8] {
+        let row = if row < self.rows.end.next_multiple_of(PANEL_ROWS) { row } else { row - PANEL_ROWS };
+        &self.matrix.bytes[self.matrix.shape.lane_offset(row)..]
+    }
+
+    /// Fills `planes` with the planes of the inputs from `first_input` on, and repeats the last in the rest.
+    fn gather(&self, first_input: usize, planes: &mut [&'a [u8]]) {
+        let inputs = (first_input..self.out.rows()).chain(core::iter::repeat(self.out.rows() - 1));
+        for (planes, input) in planes.chunks_mut(self.inputs.form.planes).zip(inputs) {
+            for (index, plane) in planes.iter_mut().enumerate() {
+                *plane = self.inputs.plane(input, index);
+            }
+        }
+    }
+
+    /// Adds up the planes of each input, smallest first, and stores the vector of outputs from `row` on.
+    #[inline(always)]
+    fn finish<S: Simd>(&mut self, s: S, row: usize, inputs: Range<usize>, total: impl Fn(usize) -> S::F32) {
+        if row >= self.rows.end {
+            return;
+        }
+        let (shape, planes) = (self.matrix.shape, self.inputs.form.planes);
+        let scale = match shape.codec.is_rotated() {
+            true => s.with_bits(s.load_bytes(&self.matrix.bytes[shape.row_scales_offset() + 4 * row..])),
+            false => s.splat(1.0),
+        };
+        for (index, input) in inputs.enumerate() {
+            let mut sum = total(index * planes + planes - 1);
+            for plane in (0..planes - 1).rev() {
+                sum = s.add(sum, total(index * planes + plane));
+            }
+            s.store_up_to(s.mul(sum, scale), &mut self.out.row_mut(input)[row - self.rows.start..]);
+        }
+    }
+}
