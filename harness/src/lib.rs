@@ -3,6 +3,7 @@
 mod config;
 mod deviation;
 mod fixture;
+pub mod kernels;
 pub mod random;
 pub mod reference;
 

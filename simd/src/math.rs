@@ -68,3 +68,51 @@ pub(crate) fn softplus<S: Simd>(s: S, x: S::F32) -> S::F32 {
     let odd_terms = [2.0 / 15.0, 2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0];
     s.fma(polynomial(s, s.mul(z, z), odd_terms), z, s.max(s.splat(0.0), x))
 }
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+
+    use super::*;
+    use crate::isa::scalar::Scalar;
+
+    /// Checks the error in units in the last place on every `step`th float. The harness shows that the other
+    /// instruction sets give the same bits.
+    fn check_bounds(step: usize) {
+        type Function = (&'static str, fn(f32) -> f32, fn(f64) -> f64, f64);
+        let functions: [Function; 4] = [
+            ("exp", |x| exp(Scalar, x), |x| x.min(EXP_RANGE.1.into()).exp(), 1.1),
+            ("tanh", |x| tanh(Scalar, x), f64::tanh, 3.5),
+            ("sigmoid", |x| times_sigmoid(Scalar, 1.0, x), |x| 1.0 / (1.0 + (-x).exp()), 2.5),
+            ("softplus", |x| softplus(Scalar, x), |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 3.5),
+        ];
+        for (name, ours, exact, bound) in functions {
+            let mut worst: f64 = 0.0;
+            for x in (0..f32::INFINITY.to_bits()).step_by(step).map(f32::from_bits).flat_map(|x| [x, -x]) {
+                let (ours, exact) = (f64::from(ours(x)), exact(x.into()));
+                let error = (ours - exact).abs();
+                if exact.abs() < 1.3e-38 {
+                    assert!(error < 1.3e-38, "{name}({x:e}) is {ours:e}");
+                    continue;
+                }
+                let unit =
+                    f64::from_bits(exact.to_bits() & f64::INFINITY.to_bits()) * f64::from(f32::EPSILON);
+                assert!(error <= bound * unit, "{name}({x:e}) is off by {} units", error / unit);
+                worst = worst.max(error / unit);
+            }
+            std::println!("{name}: {worst:.3} units");
+            assert!(ours(f32::NAN).is_nan());
+        }
+    }
+
+    #[test]
+    fn functions_keep_their_bounds_on_a_sample() {
+        check_bounds(20_011);
+    }
+
+    #[test]
+    #[ignore = "takes minutes"]
+    fn functions_keep_their_bounds_on_every_float() {
+        check_bounds(1);
+    }
+}

@@ -63,7 +63,8 @@ pub(crate) fn exponentiate<S: Simd>(s: S, x: &mut [f32], origin: f32, scale: f32
 
 /// The largest element.
 pub fn largest(isa: Isa, x: &[f32]) -> f32 {
-    dispatch!(isa, |s| largest_on(s, x))
+    // Which of two zeros wins depends on the number of lanes, and adding zero drops the sign.
+    dispatch!(isa, |s| largest_on(s, x)) + 0.0
 }
 
 /// Whether no element is infinite or NaN.
