@@ -1,15 +1,21 @@
 //! The host: files, threads, memory limits, containers and conversion.
 
+pub mod checkpoint;
+pub mod config;
 pub mod container;
+pub mod convert;
 pub mod file;
 pub mod isa;
 pub mod machine;
+mod noise;
 mod os;
 pub mod pages;
+mod parallel;
 pub mod pool;
 pub mod readers;
 pub mod source;
 mod sync;
+pub mod synth;
 
 /// Records, and the offsets, lengths and addresses of direct transfers, are multiples of this many bytes.
 ///

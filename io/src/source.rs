@@ -9,6 +9,11 @@ pub trait Source: Sync {
     /// What a user would type to name this source again: a folder, or a hub id with its revision.
     fn location(&self) -> String;
 
+    /// Whether [`Source::location`] gives these same bytes for ever, so that it can stand for them.
+    fn is_pinned(&self) -> bool {
+        false
+    }
+
     /// The length of a file in bytes, or `None` if there is no such file.
     fn len(&self, name: &str) -> io::Result<Option<u64>>;
 

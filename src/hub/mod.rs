@@ -158,6 +158,10 @@ impl Source for Hub {
         self.repository.to_string()
     }
 
+    fn is_pinned(&self) -> bool {
+        true
+    }
+
     fn len(&self, name: &str) -> io::Result<Option<u64>> {
         let target = self.backoff().run(&self.repository, name, || self.target(name))?;
         Ok(target.map(|target| target.len_bytes))

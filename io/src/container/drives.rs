@@ -8,7 +8,7 @@ use super::error::{At, ContainerError, Damage, Fault};
 use super::folder::{self, Lock};
 use super::index::{Index, MAX_DATA_FILES};
 use super::manifest::Manifest;
-use super::parallel::{self, Meter, OnProgress};
+use super::visit::{Meter, OnProgress, visit};
 use super::write::create_data_file;
 use crate::file::{self, DirectFile};
 
@@ -129,7 +129,7 @@ pub fn spread(
         let old = DirectFile::open(from, true).map_err(|error| Fault::from(error).of(from))?;
         let new = create_data_file(to, target.data_files[file].bytes)?;
         let records: Vec<_> = records.iter().copied().filter(|(_, entry)| entry.file() == file).collect();
-        parallel::visit::<_, ContainerError, _>(&records, threads, || {
+        visit::<_, ContainerError, _>(&records, threads, || {
             |record, entry, buffer: &mut [u8]| {
                 entry.read(&old, buffer).map_err(|error| Damage::Record {
                     path: from.clone(),

@@ -9,19 +9,20 @@ mod folder;
 mod index;
 mod job;
 mod manifest;
-mod parallel;
 mod read;
 mod verify;
+mod visit;
 mod write;
 
 pub use drives::{Drive, spread};
 pub use error::{ContainerError, Damage, Fault};
+pub(crate) use folder::is_plain_name;
 pub use folder::{is_container, remove};
 pub use job::{Job, Stored, disk_bytes};
 pub use manifest::Description;
-pub use parallel::{OnProgress, Progress};
 pub use read::Container;
-pub use verify::{describe, repair, verify};
+pub use verify::{Summary, describe, repair, verify};
+pub use visit::{OnProgress, Progress};
 pub use write::{Outcome, write};
 
 /// CRC-32 finds every burst of up to 32 bits. It runs at 70 GB/s from cache and 34 from RAM on a Zen 5 core.

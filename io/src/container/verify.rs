@@ -11,7 +11,7 @@ use super::folder::{self, JOURNAL, Lock, SPARE};
 use super::index::Index;
 use super::job::{self, Job};
 use super::manifest::{DataFile, Description, Manifest, Seal, check_length};
-use super::parallel::{self, Meter, OnProgress};
+use super::visit::{Meter, OnProgress, visit};
 use super::write::{DataFiles, store_index};
 use crate::file::DirectFile;
 
@@ -25,12 +25,31 @@ pub fn verify(folder: &Path, threads: usize, progress: OnProgress) -> Result<Vec
     Ok(found)
 }
 
-/// What a finished container says of itself, however damaged its other files are. A repair starts from this.
-///
-/// The names of its side files come with it.
-pub fn describe(folder: &Path) -> Result<(Description, Vec<String>), ContainerError> {
-    let manifest = load_either_manifest(folder, &mut Vec::new())?;
-    Ok((manifest.description, manifest.side_files.into_keys().collect()))
+/// What a container says of itself.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    /// What the writer said of the records.
+    pub description: Description,
+    /// The names of the side files.
+    pub side_files: Vec<String>,
+    /// The size of all the data files together, once they are written.
+    pub data_bytes: u64,
+    /// Whether the writer came to its end.
+    pub finished: bool,
+}
+
+/// Reads only the manifest, so it also answers for a container that is unfinished or damaged.
+pub fn describe(folder: &Path) -> Result<Summary, ContainerError> {
+    let manifest = match load_either_manifest(folder, &mut Vec::new()) {
+        Err(ContainerError::Unfinished { .. }) => Manifest::load(&folder.join(SPARE)),
+        other => other,
+    }?;
+    Ok(Summary {
+        description: manifest.description,
+        side_files: manifest.side_files.into_keys().collect(),
+        data_bytes: manifest.data_files.iter().fold(0, |sum, file| file.bytes.saturating_add(sum)),
+        finished: manifest.index.is_some(),
+    })
 }
 
 /// Rebuilds just what is damaged, from the job and fill function that [`super::write`] had. Returns what it mended.
@@ -73,7 +92,7 @@ where
 
     let files = DataFiles::create(folder, &manifest)?;
     let meter = Meter::new(&lost, progress);
-    parallel::visit::<_, E, _>(&lost, threads, || {
+    visit::<_, E, _>(&lost, threads, || {
         let mut fill = new_fill();
         let (files, meter) = (&files, &meter);
         move |record, entry, buffer: &mut [u8]| {
@@ -140,7 +159,7 @@ fn check_records(
     }
     let originals = index.originals();
     let meter = Meter::new(&originals, progress);
-    let outcomes = parallel::visit::<_, ContainerError, _>(&originals, threads, || {
+    let outcomes = visit::<_, ContainerError, _>(&originals, threads, || {
         |_, entry, buffer: &mut [u8]| {
             let outcome = files[entry.file()].as_ref().map(|file| entry.read(file, buffer));
             meter.count(entry);
@@ -176,7 +195,7 @@ where
     let originals = index.originals();
     for from_disk in [true, false] {
         let meter = Meter::new(&originals, progress);
-        let checksums = parallel::visit::<_, E, _>(&originals, threads, || {
+        let checksums = visit::<_, E, _>(&originals, threads, || {
             let mut fill = new_fill();
             let (files, meter) = (&files, &meter);
             move |record, entry, buffer: &mut [u8]| {

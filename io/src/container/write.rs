@@ -17,8 +17,8 @@ use super::folder::{self, INDEX, JOURNAL, Lock, MANIFEST, SPARE};
 use super::index::{Entry, Index};
 use super::job::{self, Job};
 use super::manifest::{Manifest, Seal};
-use super::parallel::{self, Meter, OnProgress};
 use super::read::Container;
+use super::visit::{Meter, OnProgress, visit};
 use crate::file::{self, DirectFile};
 
 /// What [`write`] had to do.
@@ -61,7 +61,7 @@ where
     let originals = index.originals();
     let meter = Meter::new(&originals, progress);
 
-    let found = parallel::visit::<_, ContainerError, _>(&originals, threads, || {
+    let found = visit::<_, ContainerError, _>(&originals, threads, || {
         |record, entry, buffer: &mut [u8]| {
             let noted = journal.noted(record).map(|crc32| entry.with_checksum(crc32));
             let whole = noted.filter(|entry| entry.read(&files.files[entry.file()], buffer).is_ok());
@@ -77,7 +77,7 @@ where
     let needs = missing.iter().map(|(_, entry)| (entry.file(), entry.padded_bytes() as u64));
     drives::require_space(folder, &manifest, needs, job.small_files_bytes())?;
 
-    let written = parallel::visit::<_, E, _>(&missing, threads, || {
+    let written = visit::<_, E, _>(&missing, threads, || {
         let mut fill = new_fill();
         let (files, journal, meter) = (&files, &journal, &meter);
         move |record, entry, buffer: &mut [u8]| {

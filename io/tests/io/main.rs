@@ -2,6 +2,7 @@
 
 mod allocations;
 mod container;
+mod convert;
 mod file;
 mod folders;
 mod kills;

@@ -1,14 +1,13 @@
 //! Visits records on several threads, each with one buffer, and reports progress.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
-use std::{panic, thread};
 
 use wastenot_core::host::RecordId;
 
 use super::error::ContainerError;
 use super::index::Entry;
 use crate::pages::Pages;
+use crate::parallel;
 
 /// How far a task has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +41,8 @@ impl<'a> Meter<'a> {
     }
 }
 
-/// Calls a visitor for each record with a buffer that can hold it, and returns the results in the order of the
-/// records' numbers. Each thread has a visitor of its own. The first error stops all of them.
+/// Calls a visitor for each record with a buffer that can hold it, and returns the results in order.
+/// Each thread has a visitor of its own. The first error stops all of them.
 pub(super) fn visit<T, E, V>(
     records: &[(RecordId, Entry)],
     threads: usize,
@@ -55,29 +54,11 @@ where
     V: FnMut(RecordId, Entry, &mut [u8]) -> Result<T, E>,
 {
     let buffer_bytes = records.iter().map(|(_, entry)| entry.padded_bytes()).max().unwrap_or(0);
-    let next = AtomicUsize::new(0);
-    let work = || -> Result<Vec<(RecordId, T)>, E> {
+    parallel::try_map(records, threads, || {
         let mut buffer = Pages::new(buffer_bytes).map_err(|error| {
             ContainerError::Invalid(format!("no memory for a record of {buffer_bytes} bytes: {error}"))
         })?;
         let mut visitor = new_visitor();
-        let mut results = Vec::new();
-        while let Some(&(record, entry)) = records.get(next.fetch_add(1, Ordering::Relaxed)) {
-            results.push((record, visitor(record, entry, &mut buffer)?));
-        }
-        Ok(results)
-    };
-    let work = || work().inspect_err(|_| next.store(records.len(), Ordering::Relaxed));
-    thread::scope(|scope| {
-        // A thread that the system refuses only makes the work slower.
-        let helpers: Vec<_> = (1..threads.min(records.len()))
-            .map_while(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
-            .collect();
-        let mut results = work()?;
-        for helper in helpers {
-            results.extend(helper.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?);
-        }
-        results.sort_unstable_by_key(|(record, _)| *record);
-        Ok(results)
+        Ok(move |&(record, entry): &(RecordId, Entry)| Ok((record, visitor(record, entry, &mut buffer)?)))
     })
 }

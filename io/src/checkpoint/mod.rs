@@ -1,0 +1,130 @@
+//! A published checkpoint: safetensors shards that are only ever read by range.
+
+mod fetch;
+mod folder;
+mod identity;
+mod shard;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+
+pub(crate) use fetch::{Fetcher, Span};
+pub use folder::Folder;
+use safetensors::Dtype;
+use serde::Deserialize;
+use thiserror::Error;
+
+use crate::container::is_plain_name;
+use crate::parallel;
+use crate::source::Source;
+
+const INDEX: &str = "model.safetensors.index.json";
+const ONLY_SHARD: &str = "model.safetensors";
+/// For files that are read whole. K3's index, the largest, has 60 MB.
+const MAX_WHOLE_FILE_BYTES: u64 = 256 << 20;
+/// For small reads, which wait on the disk or the network and not on the processor.
+const SMALL_READ_THREADS: usize = 8;
+
+/// Why a checkpoint cannot be used.
+#[derive(Debug, Error)]
+#[allow(missing_docs)] // The messages describe the variants and their fields.
+pub enum CheckpointError {
+    #[error("{location} has no {file}")]
+    MissingFile { location: String, file: String },
+    #[error("{file} is a Git LFS pointer and not the file itself: run `git lfs pull` in the checkpoint")]
+    LfsPointer { file: String },
+    #[error("{file} {problem}")]
+    BadFile { file: String, problem: String },
+    #[error("the checkpoint has no tensor {name}")]
+    MissingTensor { name: String },
+    #[error("the tensor {name} {problem}")]
+    BadTensor { name: String, problem: String },
+    #[error(transparent)]
+    Read(#[from] io::Error),
+}
+
+fn bad_file(file: &str, problem: impl Into<String>) -> CheckpointError {
+    CheckpointError::BadFile { file: file.to_owned(), problem: problem.into() }
+}
+
+/// A tensor as its shard's header describes it.
+#[derive(Debug)]
+pub(crate) struct Tensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub span: Span,
+}
+
+/// The table of a checkpoint's tensors.
+pub(crate) struct Checkpoint<'s> {
+    source: &'s dyn Source,
+    shards: Vec<String>,
+    tensors: HashMap<String, Tensor>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl<'s> Checkpoint<'s> {
+    /// Reads the index and every shard's header, and sees that each shard is whole.
+    pub(crate) fn open(source: &'s dyn Source) -> Result<Self, CheckpointError> {
+        let homes = read_file(source, INDEX)?
+            .map(|text| serde_json::from_slice::<Index>(without_bom(&text)))
+            .transpose()
+            .map_err(|error| bad_file(INDEX, format!("is not an index of shards: {error}")))?
+            .map(|index| index.weight_map);
+        let shards: Vec<String> = match &homes {
+            Some(homes) => BTreeSet::from_iter(homes.values()).into_iter().cloned().collect(),
+            None => vec![ONLY_SHARD.into()],
+        };
+        if let Some(name) = shards.iter().find(|name| !is_plain_name(name)) {
+            return Err(bad_file(INDEX, format!("names {name:?}, which is not a file in its folder")));
+        }
+        let numbered: Vec<_> = shards.iter().enumerate().collect();
+        let tables = parallel::try_map(&numbered, SMALL_READ_THREADS, || {
+            Ok::<_, CheckpointError>(|&(number, shard): &(usize, &String)| {
+                let mut table = shard::read_table(source, shard, number)?;
+                table.retain(|(name, _)| homes.as_ref().is_none_or(|homes| homes.get(name) == Some(shard)));
+                Ok(table)
+            })
+        })?;
+        Ok(Self { source, shards, tensors: tables.into_iter().flatten().collect() })
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name)
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+}
+
+/// The whole of a small file, or `None` if there is no such file.
+pub fn read_file(source: &dyn Source, name: &str) -> Result<Option<Vec<u8>>, CheckpointError> {
+    let Some(bytes) = source.len(name)? else { return Ok(None) };
+    if bytes > MAX_WHOLE_FILE_BYTES {
+        return Err(bad_file(name, format!("has {bytes} bytes, and the limit is {MAX_WHOLE_FILE_BYTES}")));
+    }
+    let mut contents = vec![0; bytes as usize];
+    source.read_at(name, 0, &mut contents)?;
+    refuse_lfs_pointer(name, &contents)?;
+    Ok(Some(contents))
+}
+
+pub(crate) fn missing_file(source: &dyn Source, name: &str) -> CheckpointError {
+    CheckpointError::MissingFile { location: source.location(), file: name.to_owned() }
+}
+
+pub(crate) fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+fn refuse_lfs_pointer(name: &str, start: &[u8]) -> Result<(), CheckpointError> {
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(CheckpointError::LfsPointer { file: name.to_owned() });
+    }
+    Ok(())
+}
