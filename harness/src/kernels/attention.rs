@@ -37,12 +37,14 @@ pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
             {
                 cases.push(Case::new(
                     format!("attend/{name}/{positions}/{}{kind}", rows * heads),
+                    rows * heads * positions * (key_width + value_width),
                     move || Attend { causal, sharpness, ..Attend::new(shape, positions, rows, heads) },
                 ));
             }
             let name = format!("append/{name}");
             if cases.iter().all(|case| case.name != name) {
-                cases.push(Case::new(name, move || Append(Attend::new(shape, positions.min(128), 1, 1))));
+                let positions = positions.min(BLOCK_POSITIONS);
+                cases.push(Case::new(name, positions, move || Append(Attend::new(shape, positions, 1, 1))));
             }
         }
     }
@@ -171,10 +173,6 @@ impl Kernel for Attend {
         println!("  error {error:.2e}");
         assert!(error <= bound, "{error:e} is above {bound:e}");
     }
-
-    fn work(&self) -> usize {
-        self.rows * self.heads * self.positions * (self.shape.key_width + self.shape.value_width)
-    }
 }
 
 /// Fills a block. The cases of `attend` judge what it holds.
@@ -194,9 +192,5 @@ impl Kernel for Append {
             bytemuck::cast_slice::<_, u8>(out) == &*self.0.cache,
             "a block depends on what it held before"
         );
-    }
-
-    fn work(&self) -> usize {
-        self.0.keys.len() + self.0.values.len()
     }
 }

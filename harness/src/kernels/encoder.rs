@@ -21,15 +21,19 @@ pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let mut cases = Vec::new();
     for (codec, error) in ERRORS {
         let mut add = |rows, columns, kind, allowance: f64, change: Change| {
-            cases.push(Case::new(format!("encode/{codec:?}/{rows}x{columns}{kind}"), move || {
-                let (rng, shape) = (&mut Rng::with_seed(4), Shape { codec, rows, columns });
-                let factors = if codec.is_rotated() { factors(rng, columns) } else { vec![1.0; columns] };
-                let weights = (0..).zip(gaussian(rng, rows * columns));
-                let weights =
-                    weights.map(|(i, w)| change(i / columns, i % columns, w) * factors[i % columns]);
-                let (weights, scratch) = (weights.collect(), vec![f32::NAN; encode_scratch_len(shape)]);
-                Encode { shape, weights, factors, scratch, most_error: error * allowance }
-            }));
+            cases.push(Case::new(
+                format!("encode/{codec:?}/{rows}x{columns}{kind}"),
+                rows * columns,
+                move || {
+                    let (rng, shape) = (&mut Rng::with_seed(4), Shape { codec, rows, columns });
+                    let factors = if codec.is_rotated() { factors(rng, columns) } else { vec![1.0; columns] };
+                    let weights = (0..).zip(gaussian(rng, rows * columns));
+                    let weights =
+                        weights.map(|(i, w)| change(i / columns, i % columns, w) * factors[i % columns]);
+                    let (weights, scratch) = (weights.collect(), vec![f32::NAN; encode_scratch_len(shape)]);
+                    Encode { shape, weights, factors, scratch, most_error: error * allowance }
+                },
+            ));
         };
         if sizes == Sizes::Real {
             add(1024, 2304, "", 1.0, |_, _, w| w);
@@ -87,9 +91,5 @@ impl Kernel for Encode {
         let error = (squares.iter().sum::<f64>() / squares.len() as f64).sqrt();
         println!("  error {:.3}%", 100.0 * error);
         assert!(error <= self.most_error, "{error} is above {}", self.most_error);
-    }
-
-    fn work(&self) -> usize {
-        self.weights.len()
     }
 }

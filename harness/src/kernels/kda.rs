@@ -13,9 +13,11 @@ pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     };
     let mut cases = Vec::new();
     for &(width, rows) in list {
-        cases.push(Case::new(format!("recur/{width}/{rows}"), move || Recur::new(width, rows)));
+        cases.push(Case::new(format!("recur/{width}/{rows}"), width * width * rows, move || {
+            Recur::new(width, rows)
+        }));
         for taps in if sizes == Sizes::Real { 4..5 } else { 1..5 } {
-            cases.push(Case::new(format!("convolve/{width}/{rows}/{taps}"), move || {
+            cases.push(Case::new(format!("convolve/{width}/{rows}/{taps}"), width * rows, move || {
                 let rng = &mut Rng::with_seed(6);
                 let inputs = gaussian(rng, (taps - 1 + rows) * width);
                 Convolve { width, taps: gaussian(rng, taps * width), inputs }
@@ -95,10 +97,6 @@ impl Kernel for Recur {
             .enumerate()
             .for_each(|(at, &cell)| assert_within(out[self.stored_at(at)], cell, bound, at));
     }
-
-    fn work(&self) -> usize {
-        self.width * self.values.len()
-    }
 }
 
 /// The inputs and the output are the history, then the rows.
@@ -128,9 +126,5 @@ impl Kernel for Convolve {
             let (sum, size) = (terms.clone().sum::<f64>(), terms.map(f64::abs).sum::<f64>());
             assert_within(actual, sum * sigmoid(sum), 4.0 * EPSILON * size, at);
         }
-    }
-
-    fn work(&self) -> usize {
-        self.inputs.len() + self.width - self.taps.len()
     }
 }

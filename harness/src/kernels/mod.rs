@@ -25,8 +25,6 @@ pub trait Kernel {
     fn run(&mut self, isa: Isa, out: &mut [f32]);
     /// Panics unless `out` is what the naive version says that one run leaves.
     fn judge(&self, out: &[f32]);
-    /// The multiply-adds or elements of one run.
-    fn work(&self) -> usize;
     /// Makes later runs take turns over `bytes` of copies of the weights, so that these come from RAM.
     fn spread(&mut self, _bytes: usize) {}
 }
@@ -44,6 +42,8 @@ pub enum Sizes {
 pub struct Case {
     /// The kernel and its parameters, divided by slashes.
     pub name: String,
+    /// The multiply-adds or elements of one run.
+    pub work: usize,
     build: Box<dyn Fn() -> Box<dyn Kernel>>,
 }
 
@@ -54,8 +54,8 @@ pub fn cases(sizes: Sizes) -> Vec<Case> {
 }
 
 impl Case {
-    fn new<K: Kernel + 'static>(name: String, build: impl Fn() -> K + 'static) -> Self {
-        Self { name, build: Box::new(move || Box::new(build())) }
+    fn new<K: Kernel + 'static>(name: String, work: usize, build: impl Fn() -> K + 'static) -> Self {
+        Self { name, work, build: Box::new(move || Box::new(build())) }
     }
 
     /// Draws the inputs, which are the same every time.
@@ -87,6 +87,9 @@ pub fn on_every_isa(start: &[f32], mut kernel: impl FnMut(Isa, &mut [f32])) -> V
     }
     agreed.expect("every CPU runs the scalar kernels")
 }
+
+/// Enough bytes of weights that none is left in a cache when its turn comes again.
+pub const BEYOND_CACHES: usize = 256 << 20;
 
 /// What outputs hold before a kernel runs.
 pub const UNWRITTEN: f32 = -7.654_321e30;

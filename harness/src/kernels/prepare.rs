@@ -26,6 +26,7 @@ pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
             for (&columns, &(kind, change)) in widths.iter().flat_map(|w| kinds.iter().map(move |k| (w, k))) {
                 cases.push(Case::new(
                     format!("prepare/{codec:?}/{columns}/{precision:?}{kind}"),
+                    columns,
                     move || {
                         let rng = &mut Rng::with_seed(3);
                         let values = (0..).zip(gaussian(rng, columns)).map(|(at, x)| change(at, x)).collect();
@@ -72,9 +73,5 @@ impl Kernel for Prepare {
             let bound = largest * (half_step + 3.0 * EPSILON) + 1e-30;
             (0..group).for_each(|at| assert_within(actual[at], expected[at], bound, at));
         }
-    }
-
-    fn work(&self) -> usize {
-        self.shape.columns
     }
 }

@@ -14,7 +14,7 @@ pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut add = |codec, (rows, columns), precision, count, kind, change: fn(&mut Product)| {
         let name = format!("multiply/{codec:?}/{rows}x{columns}/{precision:?}/{count}{kind}");
-        cases.push(Case::new(name, move || {
+        cases.push(Case::new(name, rows * columns * count, move || {
             let mut product = Product::new(Shape { codec, rows, columns }, precision, count);
             change(&mut product);
             product
@@ -173,10 +173,6 @@ impl Kernel for Product {
             }
         }
         assert!(out.chunks(stride).all(|row| row[shape.rows..].iter().all(|&x| x == UNWRITTEN)));
-    }
-
-    fn work(&self) -> usize {
-        self.shape.rows * self.shape.columns * self.count
     }
 
     fn spread(&mut self, bytes: usize) {

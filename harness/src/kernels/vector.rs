@@ -134,7 +134,7 @@ pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let mut cases = Vec::new();
     for &(name, run, naive) in KERNELS {
         for &(len, size) in &list {
-            cases.push(Case::new(format!("vector/{name}/{len}/{size:e}"), move || {
+            cases.push(Case::new(format!("vector/{name}/{len}/{size:e}"), len, move || {
                 let rng = &mut Rng::with_seed(len as u64);
                 let x = gaussian(rng, len).iter().map(|x| x * size).collect();
                 InPlace { run, naive, x, a: gaussian(rng, len), b: gaussian(rng, len) }
@@ -170,9 +170,5 @@ impl Kernel for InPlace {
             let cut_off = 2e-38 * (1.0 + x[at].abs()) * (1.0 + a[at].abs());
             assert_within(actual, expected, 4.0 * EPSILON * size + cut_off, at);
         }
-    }
-
-    fn work(&self) -> usize {
-        self.x.len()
     }
 }
