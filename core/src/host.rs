@@ -103,3 +103,12 @@ impl Workers for SingleThread {
         job();
     }
 }
+
+/// What the engine borrows for the length of one call. The storage must be the same in every call, since
+/// reads stay outstanding between them.
+pub struct Host<'a, 'm> {
+    /// The model's records.
+    pub storage: &'a mut dyn Storage<'m>,
+    /// No more threads than were planned.
+    pub workers: &'a dyn Workers,
+}

@@ -1,7 +1,28 @@
-//! Memory plan, slot cache and forward pass, without std or alloc.
+//! The engine: memory plan, slot cache and forward pass, without `std` or `alloc`.
+//!
+//! A [`Layout`](layout::Layout) says what a model's records are. A [`Plan`] divides a budget among them, and
+//! an [`Engine`] carves that plan out of memory that the caller owns. Storage and threads come from the
+//! [`host`] with each call. Nothing is allocated after that.
 #![no_std]
-#![allow(dead_code)]
 
+const _: () = assert!(cfg!(target_endian = "little"), "stored floats are used where they lie");
+
+mod arena;
 pub mod config;
+mod cpu;
+mod engine;
+mod error;
+mod forward;
 pub mod host;
 pub mod layout;
+mod plan;
+mod run;
+mod sequence;
+mod store;
+
+pub use engine::Engine;
+pub use error::Error;
+pub use plan::{Options, Plan, Sizes, Usage};
+pub use run::{IMAGE_ROW, Logits, Observer, Patches, Place, Route, Run};
+pub use sequence::Sequence;
+pub use store::Counters;

@@ -1,5 +1,7 @@
 //! Gives each tensor its place as the architecture is walked.
 
+use core::ops::Range;
+
 use wastenot_simd::{Codec, PANEL_ROWS, Shape};
 
 use super::{Content, Factors, Layout, Part, Piece, Strip, Tensor};
@@ -36,6 +38,10 @@ impl Linear {
 
     fn stored_rows(&self) -> usize {
         (self.blocks - 1) * self.block_stride() + self.shape.rows
+    }
+
+    pub fn records(&self) -> Range<u32> {
+        self.first.0..self.first.0 + self.stored_rows().div_ceil(self.strip_rows) as u32
     }
 
     /// Each strip's record, first row and shape.

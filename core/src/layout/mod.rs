@@ -15,6 +15,7 @@ pub(crate) mod decoder;
 mod part;
 pub(crate) mod vision;
 
+use core::fmt;
 use core::ops::Range;
 
 use wastenot_simd::{Codec, Shape};
@@ -71,6 +72,27 @@ pub struct Layout {
     pub strip_bytes: usize,
 }
 
+/// What a record holds, for messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum RecordKind {
+    Vectors,
+    Embeddings,
+    Expert { layer: usize, expert: usize },
+    Strip,
+}
+
+impl fmt::Display for RecordKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Vectors => f.write_str("small tensors"),
+            Self::Embeddings => f.write_str("embeddings"),
+            Self::Expert { layer, expert } => write!(f, "layer {layer}, expert {expert}"),
+            Self::Strip => f.write_str("trunk"),
+        }
+    }
+}
+
 /// What a walk finds besides the layers and blocks.
 #[derive(Clone, Debug)]
 pub(crate) struct Outline {
@@ -86,7 +108,16 @@ impl Layout {
 
     /// The number of records.
     pub fn records(&self) -> usize {
-        self.walk(&mut |_| (), &mut |_| (), &mut |_| ()).tower_records.end as usize
+        self.outline().tower_records.end as usize
+    }
+
+    pub(crate) fn outline(&self) -> Outline {
+        self.trunk_pieces(&mut |_| ())
+    }
+
+    /// Visits the pieces of all but embeddings and experts.
+    pub(crate) fn trunk_pieces(&self, visit: &mut dyn FnMut(Piece)) -> Outline {
+        self.walk(visit, &mut |_| (), &mut |_| ())
     }
 
     /// The records of small tensors. With a tower, the last is the tower's.
@@ -104,6 +135,24 @@ impl Layout {
     pub fn expert_records(&self) -> Range<u32> {
         let start = self.embedding_records().end;
         start..start + (self.config.moe_layers() * self.config.moe.experts) as u32
+    }
+
+    /// What a record holds.
+    pub fn kind_of(&self, RecordId(record): RecordId) -> RecordKind {
+        let (experts, per_layer) = (self.expert_records(), self.config.moe.experts);
+        if experts.contains(&record) {
+            let index = (record - experts.start) as usize;
+            RecordKind::Expert {
+                layer: self.config.dense_layers + index / per_layer,
+                expert: index % per_layer,
+            }
+        } else if record >= experts.end {
+            RecordKind::Strip
+        } else if self.vector_records().contains(&record) {
+            RecordKind::Vectors
+        } else {
+            RecordKind::Embeddings
+        }
     }
 
     /// The size of one routed expert's record.
@@ -129,7 +178,7 @@ impl Layout {
     /// Visits every piece of every record. A record's pieces come in order, and its last ends it, but the
     /// records are not in order.
     pub fn pieces(&self, visit: &mut dyn FnMut(Piece)) {
-        self.walk(visit, &mut |_| (), &mut |_| ());
+        self.trunk_pieces(visit);
         let per_record = self.embeddings_per_record();
         for (record, first) in self.embedding_records().zip((0..).step_by(per_record)) {
             let count = per_record.min(self.config.vocabulary - first);
@@ -159,7 +208,7 @@ impl Layout {
         RecordId(self.expert_records().start + (moe_layer * self.config.moe.experts + expert) as u32)
     }
 
-    /// Visits the pieces of all but embeddings and experts, and hands over each layer and block when done.
+    /// [`Self::trunk_pieces`], which also hands over each layer and block when done.
     pub(crate) fn walk(
         &self,
         visit: &mut dyn FnMut(Piece),

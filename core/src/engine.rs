@@ -1,0 +1,168 @@
+//! A loaded model: the plan, carved out of the caller's memory.
+
+use core::ops::ControlFlow;
+
+use wastenot_simd::{Grid, Isa};
+
+use crate::arena::{ALIGN, Arena};
+use crate::forward::{self, Decoder, Pass};
+use crate::host::{Host, Storage};
+use crate::layout::Outline;
+use crate::layout::decoder::Layer;
+use crate::layout::vision::VisionBlock;
+use crate::store::Store;
+use crate::{Counters, Error, IMAGE_ROW, Observer, Patches, Plan, Run, Sequence, Usage};
+
+/// Runs one model on memory borrowed for `'m`.
+pub struct Engine<'m> {
+    plan: Plan,
+    isa: Isa,
+    outline: Outline,
+    layers: &'m [Option<Layer>],
+    vision_blocks: &'m [Option<VisionBlock>],
+    store: Store<'m>,
+    sequences: &'m mut [Sequence<'m>],
+    /// Shared by the decoder and the vision tower, which never run together.
+    scratch: &'m mut [u8],
+    prepared: &'m mut [u8],
+}
+
+impl<'m> Engine<'m> {
+    /// Carves `plan` out of `memory`, which holds at least its total and starts at a multiple of its read
+    /// alignment. Nothing is read yet, and few pages are touched.
+    ///
+    /// The memory may hold anything before. Afterwards, write it before reading it.
+    pub fn new(plan: &Plan, memory: &'m mut [u8], isa: Isa) -> Result<Self, Error> {
+        let (needed_bytes, given_bytes) = (plan.usage().total, memory.len() as u64);
+        if given_bytes < needed_bytes {
+            return Err(Error::TooLittleMemory { needed_bytes, given_bytes });
+        }
+        if !memory.as_ptr().addr().is_multiple_of(plan.options.read_align) {
+            return Err(Error::Misaligned { align: plan.options.read_align });
+        }
+        Ok(Self::carve(&mut Arena::over(memory), plan, isa, &mut Usage::default()))
+    }
+
+    pub(crate) fn carve(arena: &mut Arena<'m>, plan: &Plan, isa: Isa, usage: &mut Usage) -> Self {
+        let (layout, config) = (&plan.layout, &plan.layout.config);
+        let sequences = Sequence::carve_all(arena, config, &plan.options);
+        usage.state = arena.used_bytes();
+
+        let layers = arena.table(config.layers, || None);
+        let vision_blocks = arena.table(config.vision.map_or(0, |vision| vision.blocks), || None);
+        let (mut free_layers, mut free_blocks) = (layers.iter_mut(), vision_blocks.iter_mut());
+        let outline = layout.walk(
+            &mut |_| (),
+            &mut |layer| free_layers.next().into_iter().for_each(|free| *free = Some(layer)),
+            &mut |block| free_blocks.next().into_iter().for_each(|free| *free = Some(block)),
+        );
+        let [prepared, scratch] =
+            forward::scratch_bytes(plan, &outline).map(|bytes| arena.bytes(bytes, ALIGN));
+        let store = Store::carve(arena, plan, &outline, usage);
+
+        usage.total = arena.used_bytes();
+        let named = [usage.state, usage.trunk, usage.ring, usage.experts, usage.embeddings];
+        usage.scratch = named.into_iter().fold(usage.total, u64::saturating_sub);
+        Self { plan: *plan, isa, outline, layers, vision_blocks, store, sequences, scratch, prepared }
+    }
+
+    /// The plan in force.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// What the slots have done since the engine was made.
+    pub fn counters(&self) -> Counters {
+        self.store.counters()
+    }
+
+    /// The planned sequences.
+    pub fn sequences(&self) -> &[Sequence<'m>] {
+        self.sequences
+    }
+
+    /// One of the planned sequences, to reset or restore.
+    pub fn sequence_mut(&mut self, index: usize) -> &mut Sequence<'m> {
+        &mut self.sequences[index]
+    }
+
+    /// Reads everything that has a place of its own in memory. Otherwise it is read on first use.
+    pub fn preload(&mut self, storage: &mut dyn Storage<'m>) -> Result<(), Error> {
+        self.store.preload(storage)
+    }
+
+    /// Adds each run to its sequence, in one pass through the layers.
+    ///
+    /// A position's logits have the same bits however the positions are split into runs and passes. After a
+    /// failed read, a logit that is not finite or a cancellation, the sequences of `runs` are empty, since
+    /// their layers would disagree.
+    ///
+    /// # Panics
+    /// If the runs have more than [`chunk_rows`](crate::Sizes::chunk_rows) positions in all, share a
+    /// sequence, or have the wrong number of image rows.
+    pub fn forward(
+        &mut self,
+        host: Host<'_, 'm>,
+        runs: &[Run<'_>],
+        observer: &mut dyn Observer,
+    ) -> Result<(), Error> {
+        self.check(runs)?;
+        let pass = Pass::new(&self.plan, self.isa, &mut self.store, host, self.prepared);
+        let decoder = Decoder::new(pass, self.sequences, runs, self.scratch, observer);
+        let outcome = decoder.run(self.layers.iter().flatten(), &self.outline.head);
+        for run in runs {
+            let sequence = &mut self.sequences[run.sequence];
+            sequence.len = if outcome.is_ok() { sequence.len + run.tokens.len() } else { 0 };
+        }
+        outcome
+    }
+
+    fn check(&self, runs: &[Run<'_>]) -> Result<(), Error> {
+        let (config, context) = (&self.plan.layout.config, self.plan.options.context);
+        assert!(runs.iter().map(|run| run.tokens.len()).sum::<usize>() <= self.plan.sizes.chunk_rows);
+        for (index, run) in runs.iter().enumerate() {
+            assert!(runs[..index].iter().all(|earlier| earlier.sequence != run.sequence));
+            let tokens = self.sequences[run.sequence].len + run.tokens.len();
+            if tokens > context {
+                return Err(Error::ContextFull { tokens, context });
+            }
+            let mut image_rows = run.image_rows.len() / config.hidden;
+            for &token in run.tokens {
+                if token == IMAGE_ROW && image_rows > 0 {
+                    image_rows -= 1;
+                } else if token as usize >= config.vocabulary {
+                    return Err(Error::UnknownToken { token, vocabulary: config.vocabulary });
+                }
+            }
+            assert_eq!(image_rows, 0);
+        }
+        Ok(())
+    }
+
+    /// Writes one embedding to `out` for each 2 × 2 patches of `image`. `after_block` sees the tower's
+    /// residual stream, and may cancel.
+    ///
+    /// # Panics
+    /// If the sizes of `image` and `out` do not agree with each other and with the model.
+    pub fn encode_image(
+        &mut self,
+        host: Host<'_, 'm>,
+        image: Patches<'_>,
+        out: &mut [f32],
+        after_block: &mut dyn FnMut(usize, Grid<'_>) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        let (patches, most) = (image.rows * image.columns, self.plan.options.image_patches);
+        let Some(tower) = self.outline.tower.as_ref().filter(|_| patches <= most && most > 0) else {
+            return Err(Error::TooManyPatches { patches, most });
+        };
+        let pass = Pass::new(&self.plan, self.isa, &mut self.store, host, self.prepared);
+        forward::encode_image(
+            pass,
+            (tower, self.vision_blocks.iter().flatten()),
+            image,
+            out,
+            self.scratch,
+            after_block,
+        )
+    }
+}

@@ -1,0 +1,127 @@
+//! One layer of an attention cache: adding positions, and attending to them, on all threads.
+
+use wastenot_simd::attention::{self, BLOCK_POSITIONS, Context, MAX_QUERIES};
+use wastenot_simd::{Grid, GridMut};
+
+use super::batch::Segment;
+use crate::arena::Arena;
+use crate::cpu::Cpu;
+use crate::sequence::CacheLayout;
+
+pub(super) struct Cache<'a> {
+    pub layout: CacheLayout,
+    pub bytes: &'a mut [u8],
+    /// Counts only the layers that have a cache.
+    pub layer: usize,
+}
+
+/// Which positions the rows of some queries see.
+#[derive(Clone, Copy)]
+pub(super) struct Sight {
+    /// For the first row.
+    pub visible: usize,
+    /// Whether each later row sees one more.
+    pub causal: bool,
+}
+
+pub(super) fn carve_scratch<'s>(arena: &mut Arena<'s>, layout: CacheLayout, threads: usize) -> &'s mut [f32] {
+    arena.take(threads, layout.shape.scratch_len())
+}
+
+/// The inputs and outputs of a decoder layer's attention, a row for each position of a batch.
+pub(super) struct Heads<'a> {
+    pub queries: Grid<'a>,
+    pub keys: Grid<'a>,
+    pub values: Grid<'a>,
+    pub out: GridMut<'a>,
+    pub scale: f32,
+    pub scratch: &'a mut [f32],
+}
+
+impl Heads<'_> {
+    /// Adds a segment's positions to its sequence, and attends from each to itself and all before it.
+    pub fn attend_causally(&mut self, cpu: Cpu<'_>, layer: usize, segment: Segment<'_, '_>) {
+        let Segment { sequence, rows, position } = segment;
+        let [queries, keys, values] =
+            [self.queries, self.keys, self.values].map(|grid| grid.part(rows.clone(), 0..grid.columns()));
+        let mut cache = Cache { layout: sequence.cache_layout, bytes: sequence.cache, layer };
+        cache.append(cpu, position, keys, values);
+        let out = self.out.part(rows, 0..self.out.columns());
+        cache.attend(
+            cpu,
+            Sight { visible: position + 1, causal: true },
+            self.scale,
+            queries,
+            out,
+            self.scratch,
+        );
+    }
+}
+
+impl Cache<'_> {
+    /// Each row has the heads side by side.
+    pub fn append(&mut self, cpu: Cpu<'_>, first_position: usize, keys: Grid<'_>, values: Grid<'_>) {
+        let (isa, CacheLayout { shape, heads, .. }, end) =
+            (cpu.isa, self.layout, first_position + keys.rows());
+        let (layer, first_block) = (self.layer, first_position / BLOCK_POSITIONS);
+        let stripes = self.bytes.chunks_mut(self.layout.block_stride()).enumerate();
+        let blocks =
+            stripes.take(end.div_ceil(BLOCK_POSITIONS)).skip(first_block).flat_map(|(index, stripe)| {
+                let blocks = stripe.chunks_mut(shape.block_bytes()).skip(layer * heads).take(heads);
+                blocks.enumerate().map(move |(head, block)| (index * BLOCK_POSITIONS, head, block))
+            });
+        cpu.for_each(blocks, |(start, head, block)| {
+            for position in first_position.max(start)..end.min(start + BLOCK_POSITIONS) {
+                let row = position - first_position;
+                let key = &keys.row(row)[head * shape.key_width..][..shape.key_width];
+                let value = &values.row(row)[head * shape.value_width..][..shape.value_width];
+                attention::append(isa, shape, block, position, key, value);
+            }
+        });
+    }
+
+    /// Each row has the query heads side by side, those that share a key head together.
+    pub fn attend(
+        &self,
+        cpu: Cpu<'_>,
+        sight: Sight,
+        scale: f32,
+        queries: Grid<'_>,
+        out: GridMut<'_>,
+        scratch: &mut [f32],
+    ) {
+        let (isa, CacheLayout { shape, heads: key_heads, .. }) = (cpu.isa, self.layout);
+        let (rows, group) = (queries.rows(), queries.columns() / shape.key_width / key_heads);
+        // A task reads its head's whole cache, so it takes as many queries as still leave every thread one.
+        let task_queries = (rows * group * key_heads).div_ceil(cpu.workers.threads()).min(MAX_QUERIES);
+        let task_heads = group.div_ceil(group.div_ceil(task_queries));
+        let task_rows = task_queries / task_heads;
+
+        let bands = out.bands(group * shape.value_width).enumerate().flat_map(|(key_head, out)| {
+            out.bands(task_heads * shape.value_width)
+                .enumerate()
+                .map(move |(band, out)| (key_head, band, out))
+        });
+        let tasks = bands.flat_map(|(key_head, band, mut out)| {
+            (0..rows)
+                .step_by(task_rows)
+                .map(move |row| (key_head, band, row, out.take_rows(task_rows.min(rows - row))))
+        });
+        let (bytes, layer, block_stride) = (&*self.bytes, self.layer, self.layout.block_stride());
+        cpu.for_each_with(
+            scratch.chunks_mut(shape.scratch_len()),
+            tasks,
+            |scratch, (key_head, band, row, out)| {
+                let first = (key_head * group + band * task_heads) * shape.key_width;
+                let queries = queries.part(
+                    row..row + out.rows(),
+                    first..first + out.columns() / shape.value_width * shape.key_width,
+                );
+                let blocks = &bytes[(layer * key_heads + key_head) * shape.block_bytes()..];
+                let visible = sight.visible + if sight.causal { row } else { 0 };
+                let context = Context { shape, blocks, block_stride, visible, causal: sight.causal, scale };
+                attention::attend(isa, context, queries, out, scratch);
+            },
+        );
+    }
+}

@@ -1,0 +1,89 @@
+//! What goes into the engine, and how results come out.
+
+use core::ops::ControlFlow;
+
+use wastenot_simd::Grid;
+
+/// Stands in [`Run::tokens`] for the next row of [`Run::image_rows`].
+pub const IMAGE_ROW: u32 = u32::MAX;
+
+/// Some positions to add to one sequence. Decoding is a run of one token.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    /// Which of the planned sequences.
+    pub sequence: usize,
+    /// A token, or [`IMAGE_ROW`], for each position.
+    pub tokens: &'a [u32],
+    /// One embedding for each [`IMAGE_ROW`], from [`Engine::encode_image`](crate::Engine::encode_image).
+    pub image_rows: &'a [f32],
+    /// Where logits are wanted.
+    pub logits: Logits,
+}
+
+impl<'a> Run<'a> {
+    /// A run without images.
+    pub fn text(sequence: usize, tokens: &'a [u32], logits: Logits) -> Self {
+        Self { sequence, tokens, image_rows: &[], logits }
+    }
+}
+
+/// The positions of a run whose logits are computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Logits {
+    None,
+    Last,
+    All,
+}
+
+/// An image, cut up and normalised.
+#[derive(Clone, Copy, Debug)]
+pub struct Patches<'a> {
+    /// Rows of patches: even.
+    pub rows: usize,
+    /// Columns of patches: even.
+    pub columns: usize,
+    /// The patches, row by row.
+    pub values: &'a [f32],
+}
+
+/// One position of one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Place {
+    pub sequence: usize,
+    pub position: usize,
+}
+
+/// A chosen expert.
+#[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Route {
+    /// Its number in its layer.
+    pub expert: u32,
+    /// The factor of its output.
+    pub weight: f32,
+}
+
+/// Receives the results of a pass, and may watch, steer or stop it.
+///
+/// The last layer's feed-forward part is skipped for the rows before the first that wants logits.
+pub trait Observer {
+    /// The logits of a position that asked for them. Within a run they come in order.
+    fn logits(&mut self, place: Place, logits: &[f32]);
+
+    /// The experts of a position, in ascending order. They may be replaced by other distinct ones, to
+    /// replay a trace.
+    fn routed(&mut self, _layer: usize, _place: Place, _routes: &mut [Route]) {}
+
+    /// The residual stream after a layer, with the rows of all runs one after another.
+    fn layer_done(&mut self, _layer: usize, _hidden: Grid<'_>) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
+}
+
+impl<F: FnMut(Place, &[f32])> Observer for F {
+    fn logits(&mut self, place: Place, logits: &[f32]) {
+        self(place, logits);
+    }
+}

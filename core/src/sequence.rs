@@ -1,0 +1,127 @@
+//! What one conversation remembers: KDA's recurrent state, and the attention cache.
+
+use wastenot_simd::attention::{BLOCK_POSITIONS, CacheShape};
+use wastenot_simd::kda::state_len;
+
+use crate::arena::Arena;
+use crate::config::{Attention, Config, Kda};
+
+/// The floats of one KDA head: its matrix, then the convolution history of q, k and v.
+pub(crate) fn kda_head_len(kda: &Kda) -> usize {
+    state_len(kda.head_width) + (3 * (kda.taps - 1) * kda.head_width).next_multiple_of(16)
+}
+
+/// An attention cache is `[block of positions][layer][head]`, so that a prefix of the sequence is a prefix
+/// of the bytes, and the pages of unused context are never touched.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CacheLayout {
+    pub shape: CacheShape,
+    pub heads: usize,
+    pub layers: usize,
+}
+
+impl CacheLayout {
+    pub fn of_decoder(config: &Config, exact: bool) -> Self {
+        let (heads, key_width, value_width) = match config.attention {
+            Attention::Latent(mla) => (1, mla.latent_width + mla.shared_key_width, mla.latent_width),
+            Attention::Grouped(gqa) => (gqa.key_heads, gqa.head_width, gqa.head_width),
+        };
+        Self {
+            shape: CacheShape { key_width, value_width, exact },
+            heads,
+            layers: config.layers - config.kda_layers(),
+        }
+    }
+
+    pub fn block_stride(&self) -> usize {
+        self.layers * self.heads * self.shape.block_bytes()
+    }
+
+    pub fn carve<'m>(&self, arena: &mut Arena<'m>, positions: usize) -> &'m mut [u8] {
+        arena.take(positions.div_ceil(BLOCK_POSITIONS), self.block_stride())
+    }
+}
+
+/// The state of one sequence.
+#[derive(Debug)]
+pub struct Sequence<'m> {
+    pub(crate) len: usize,
+    /// `[KDA layer][head]`. It counts as zero while the sequence is empty.
+    pub(crate) recurrent: &'m mut [f32],
+    pub(crate) cache: &'m mut [u8],
+    pub(crate) cache_layout: CacheLayout,
+    context: usize,
+}
+
+impl<'m> Sequence<'m> {
+    pub(crate) fn carve_all(
+        arena: &mut Arena<'m>,
+        config: &Config,
+        options: &crate::Options,
+    ) -> &'m mut [Self] {
+        let (cache_layout, context) = (CacheLayout::of_decoder(config, options.exact), options.context);
+        let sequences = arena.table(options.sequences, || Self {
+            len: 0,
+            recurrent: &mut [],
+            cache: &mut [],
+            cache_layout,
+            context,
+        });
+        for index in 0..options.sequences {
+            let recurrent =
+                arena.take(config.kda_layers(), config.kda.map_or(0, |kda| kda.heads * kda_head_len(&kda)));
+            let cache = cache_layout.carve(arena, context);
+            if let Some(sequence) = sequences.get_mut(index) {
+                (sequence.recurrent, sequence.cache) = (recurrent, cache);
+            }
+        }
+        sequences
+    }
+
+    /// The positions computed so far.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether nothing has been computed.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Forgets everything.
+    pub fn reset(&mut self) {
+        self.len = 0;
+    }
+
+    /// The sizes of the two parts of the state at `len` positions, as [`Self::state`] gives them.
+    pub fn state_bytes(&self, len: usize) -> [usize; 2] {
+        let recurrent = if len == 0 { 0 } else { size_of_val(self.recurrent) };
+        [recurrent, len.div_ceil(BLOCK_POSITIONS) * self.cache_layout.block_stride()]
+    }
+
+    /// The recurrent state, which every position overwrites, and the cache, to which positions only add.
+    pub fn state(&self) -> [&[u8]; 2] {
+        let [recurrent, cache] = self.state_bytes(self.len);
+        [&bytemuck::cast_slice(self.recurrent)[..recurrent], &self.cache[..cache]]
+    }
+
+    /// Sets the length, and lets `fill` write the [`Self::state`] that was saved at that length with the
+    /// same model and mode. If it fails, the sequence is empty.
+    ///
+    /// To go back to an earlier point of this same sequence, `fill` may leave the cache as it is.
+    ///
+    /// # Panics
+    /// If `len` is more than the planned context.
+    pub fn restore<E>(
+        &mut self,
+        len: usize,
+        fill: impl FnOnce([&mut [u8]; 2]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        assert!(len <= self.context);
+        let [recurrent, cache] = self.state_bytes(len);
+        self.len = 0;
+        fill([&mut bytemuck::cast_slice_mut(self.recurrent)[..recurrent], &mut self.cache[..cache]])?;
+        self.len = len;
+        Ok(())
+    }
+}
