@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Mutex;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 use wastenot_core::host::{ReadError, RecordId};
 use wastenot_io::RECORD_ALIGN;
@@ -87,6 +87,17 @@ pub fn read_all(folder: &Path) -> Result<(), ContainerError> {
         assert!(buffer[..bytes] == expected, "record {} is wrong", record.0);
     }
     Ok(())
+}
+
+/// Edits the manifest and gives it the checksum that goes with that.
+fn reseal(folder: &Path, version: u32, change: impl FnOnce(&mut Value)) {
+    edit(&folder.join("wastenot.json"), |bytes| {
+        let mut manifest = serde_json::from_slice::<Value>(bytes).unwrap()["container"].take();
+        change(&mut manifest);
+        let crc32 = crc32fast::hash(format!("{version}{manifest}").as_bytes());
+        *bytes =
+            format!("{{\"version\": {version}, \"crc32\": {crc32}, \"container\": {manifest}}}\n").into();
+    });
 }
 
 pub fn drives(shares: &[(&Path, f64)]) -> Vec<Drive> {
@@ -281,17 +292,34 @@ fn names_cannot_leave_the_folder() {
         assert_says(write(folder.path(), &job, &[]), "name of a side file");
     }
     let folder = written();
-    let path = folder.path().join("wastenot.json");
-    let text = fs::read_to_string(&path).unwrap();
-    let body = text.split_once("\"container\": ").unwrap().1.strip_suffix("}\n").unwrap();
-    let open_resealed = |version: u32, body: &str| {
-        let crc32 = crc32fast::hash(format!("{version}{body}").as_bytes());
-        fs::write(&path, format!("{{\"version\": {version}, \"crc32\": {crc32}, \"container\": {body}}}\n"))
-            .unwrap();
-        Container::open(folder.path(), false)
-    };
-    assert_says(open_resealed(1, &body.replace("tokenizer.json", "../x")), "name of a side file");
-    assert_says(open_resealed(2, body), "format version 2");
+    reseal(folder.path(), 1, |manifest| manifest["side_files"]["../x"] = json!({ "bytes": 0, "crc32": 0 }));
+    assert_says(Container::open(folder.path(), false), "name of a side file");
+}
+
+#[test]
+fn a_later_format_is_named() {
+    let folder = written();
+    reseal(folder.path(), 2, |_| {});
+    assert_says(Container::open(folder.path(), false), "format version 2");
+}
+
+#[cfg(unix)] // Elsewhere the hole would take disk space.
+#[test]
+fn a_record_past_4_gib_is_read() {
+    use std::os::unix::fs::FileExt;
+    let (folder, offset_bytes) = (written(), 5u64 << 30);
+    let (data, index) = (folder.path().join("wastenot.00.records"), folder.path().join("wastenot.index"));
+    let record = fs::read(&data).unwrap()[..RECORD_ALIGN].to_vec();
+    fs::File::options().write(true).open(&data).unwrap().write_all_at(&record, offset_bytes).unwrap();
+    fs::File::options().write(true).open(&data).unwrap().write_all_at(&[0xFF], 0).unwrap();
+    edit(&index, |bytes| {
+        bytes[4..8].copy_from_slice(&((offset_bytes / RECORD_ALIGN as u64) as u32).to_le_bytes())
+    });
+    reseal(folder.path(), 1, |manifest| {
+        manifest["data_files"][0]["bytes"] = json!(offset_bytes + RECORD_ALIGN as u64);
+        manifest["index"]["crc32"] = json!(crc32fast::hash(&fs::read(&index).unwrap()));
+    });
+    read_all(folder.path()).unwrap();
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Tests of the host through its public interface.
 
 mod allocations;
+mod checkpoints;
+mod config;
 mod container;
 mod convert;
 mod file;
@@ -10,3 +12,6 @@ mod machine;
 mod pages;
 mod pool;
 mod readers;
+mod release;
+mod synth;
+mod weights;

@@ -1,0 +1,111 @@
+//! Reading `config.json`.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use wastenot_core::config::{Attention, Config};
+use wastenot_io::config::{ConfigError, ModelConfig};
+use wastenot_io::convert::{Settings, disk_bytes};
+
+use crate::checkpoints::{GRANITE, K3, KIMI_LINEAR, fixture};
+use crate::folders::assert_says;
+
+pub fn config_of(name: &str) -> ModelConfig {
+    ModelConfig::parse(&fs::read(fixture(name).join("config.json")).unwrap()).unwrap()
+}
+
+/// A fixture's config with the dotted `key` set to `value`.
+fn with(name: &str, key: &str, value: Value) -> Result<Config, ConfigError> {
+    let mut json = config_of(name).json().clone();
+    *key.split('.').fold(&mut json, |json, key| &mut json[key]) = value;
+    ModelConfig::from_json(json).map(|model| model.config)
+}
+
+#[test]
+fn what_we_do_not_compute_is_refused_by_name() {
+    let cases = [
+        (K3, "model_type", json!("kimi_k31")),
+        (K3, "tie_word_embeddings", json!(true)),
+        (K3, "text_config.activation_situ_beta", json!(null)),
+        (K3, "text_config.quantization_config.format", json!("pack-quantized")),
+        (K3, "text_config.linear_attn_config.gate_lower_bound", json!(1.0)),
+        (K3, "vision_config.attn_bias", json!(true)),
+        (K3, "vision_config.merge_kernel_size", json!([3, 3])),
+        (K3, "vision_config.norm_type", json!("layernorm")),
+        (KIMI_LINEAR, "mla_use_nope", json!(false)),
+        (KIMI_LINEAR, "mla_use_output_gate", json!("false")),
+        (KIMI_LINEAR, "num_key_value_heads", json!(1)),
+        (KIMI_LINEAR, "moe_router_activation_func", json!("softmax")),
+        (KIMI_LINEAR, "moe_renormalize", json!(false)),
+        (KIMI_LINEAR, "num_expert_group", json!(2)),
+        (KIMI_LINEAR, "topk_group", json!(2)),
+        (KIMI_LINEAR, "moe_layer_freq", json!(2)),
+        (KIMI_LINEAR, "tie_word_embeddings", json!(true)),
+        (KIMI_LINEAR, "num_nextn_predict_layers", json!(1)),
+        (KIMI_LINEAR, "num_experts_per_token", json!(17)),
+        (KIMI_LINEAR, "hidden_act", json!("gelu")),
+        (KIMI_LINEAR, "linear_attn_config.kda_layers", json!([0, 1, 3])),
+        (KIMI_LINEAR, "linear_attn_config.full_attn_layers", json!([3])),
+        (GRANITE, "attention_bias", json!(true)),
+        (GRANITE, "rope_scaling", json!({ "rope_type": "yarn" })),
+        (GRANITE, "num_key_value_heads", json!(3)),
+    ];
+    for (name, key, value) in cases {
+        assert_says(with(name, key, value), key);
+    }
+    assert_says(ModelConfig::parse(&[b'['; 100_000]), "not JSON");
+    assert_says(ModelConfig::parse(b"[]"), "has no model_type");
+}
+
+#[test]
+fn flags_that_are_present_but_false_are_honoured() {
+    let off = |key: &str| with(K3, &format!("text_config.{key}"), json!(false)).unwrap();
+    assert!(!off("linear_attn_config.use_full_rank_gate").kda.unwrap().full_rank_gate);
+    assert!(!off("latent_moe_use_norm").moe.latent.unwrap().norm);
+    assert!(matches!(off("mla_use_output_gate").attention, Attention::Latent(mla) if !mla.output_gate));
+}
+
+fn keys(json: &Value, path: &str) -> Vec<String> {
+    let entries = json.as_object().into_iter().flatten();
+    entries
+        .flat_map(|(key, value)| {
+            [keys(value, &format!("{path}{key}.")), vec![format!("{path}{key}")]].concat()
+        })
+        .collect()
+}
+
+#[test]
+fn any_value_in_any_key_gives_a_layout_or_an_error() {
+    let mut refused = 0;
+    for name in [K3, KIMI_LINEAR, GRANITE] {
+        let model = config_of(name);
+        for key in keys(model.json(), "") {
+            for value in
+                [json!(0), json!(1), json!(-1), json!(u64::MAX), json!(1e300), json!(null), json!([])]
+            {
+                match with(name, &key, value) {
+                    Ok(config) if config == model.config => {}
+                    Ok(config) => {
+                        let mut layout = Settings::default().expected_layout(&model);
+                        layout.config = config;
+                        assert!(disk_bytes(&layout, None) > 0);
+                    }
+                    Err(_) => refused += 1,
+                }
+            }
+        }
+    }
+    assert!(refused > 500, "{refused}");
+}
+
+#[test]
+fn the_presets_can_be_cut_down_and_grown() {
+    let k3 = ModelConfig::preset("k3").unwrap();
+    assert_eq!((k3.config.kda_layers(), k3.config.moe_layers() * k3.config.moe.experts), (69, 82_432));
+    let small = k3.with_layers(4).unwrap().with_experts(8).unwrap().config;
+    assert_eq!((small.layers, small.kda_layers(), small.moe.experts, small.moe.chosen), (4, 3, 8, 8));
+    assert_eq!(ModelConfig::preset("kimi-linear").unwrap().with_layers(54).unwrap().config.kda_layers(), 40);
+    assert_says(k3.with_layers(usize::MAX), "num_hidden_layers");
+    assert_says(k3.with_experts(0), "num_experts");
+    assert!(ModelConfig::preset("k31").is_none());
+}
