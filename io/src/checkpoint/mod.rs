@@ -70,7 +70,9 @@ struct Index {
 impl<'s> Checkpoint<'s> {
     /// Reads the index and every shard's header, and sees that each shard is whole.
     pub(crate) fn open(source: &'s dyn Source) -> Result<Self, CheckpointError> {
-        let homes = read_file(source, INDEX)?
+        // As in transformers, a single file goes before an index that was left beside it.
+        let index = if source.len(ONLY_SHARD)?.is_some() { None } else { read_file(source, INDEX)? };
+        let homes = index
             .map(|text| serde_json::from_slice::<Index>(without_bom(&text)))
             .transpose()
             .map_err(|error| bad_file(INDEX, format!("is not an index of shards: {error}")))?
