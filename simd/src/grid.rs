@@ -120,6 +120,7 @@ impl<'a> GridMut<'a> {
     }
 
     /// A rectangle of this grid.
+    #[inline]
     pub fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> GridMut<'_> {
         GridMut(self.0.part(rows, columns), PhantomData)
     }
@@ -144,6 +145,7 @@ impl<'a> GridMut<'a> {
     }
 
     /// Splits into rows.
+    #[inline]
     pub fn into_rows(self) -> impl ExactSizeIterator<Item = &'a mut [f32]> + Send {
         let grid = self.0;
         // SAFETY: `self` is consumed, its rows do not overlap, and each is handed out once.

@@ -104,6 +104,8 @@ fn recur_on<S: Simd>(s: S, state: &mut [[f32; STRIP]], drive: Drive<'_>, values:
     let width = values.columns();
     for first in (0..width).step_by(VECTORS * S::LANES) {
         let strip = &mut state[first / STRIP * width..][..width];
+        // A single row meets its state in RAM, so the next strip is fetched while this one is rewritten.
+        let next_strip = if first / STRIP * STRIP + STRIP < width { width * STRIP } else { 0 };
         let offset = first % STRIP / (VECTORS * S::LANES) * (VECTORS * S::LANES);
         for row in 0..values.rows() {
             let (query, key) = (&drive.queries.row(row)[..width], &drive.keys.row(row)[..width]);
@@ -127,6 +129,9 @@ fn recur_on<S: Simd>(s: S, state: &mut [[f32; STRIP]], drive: Drive<'_>, values:
                 let (decay, key, query) = (s.splat(decay[i]), s.splat(key[i]), s.splat(query[i]));
                 for v in 0..VECTORS {
                     let cell = &mut strip[i][offset + v * S::LANES..];
+                    if (v * S::LANES).is_multiple_of(16) {
+                        s.prefetch(cell.as_ptr().wrapping_add(next_strip).cast());
+                    }
                     let updated = s.fma(s.load(cell), decay, s.mul(key, delta[v]));
                     s.store(updated, cell);
                     output[v] = s.fma(updated, query, output[v]);

@@ -1,10 +1,11 @@
 //! Cases for the recurrence and the convolution of Kimi Delta Attention.
 
 use fastrand::Rng;
+use wastenot_io::pages::Pages;
 use wastenot_simd::kda::{Drive, convolve, recur, state_len};
 use wastenot_simd::{Grid, GridMut, Isa};
 
-use super::{Case, EPSILON, Kernel, Sizes, assert_within, gaussian, sigmoid, widen};
+use super::{Case, EPSILON, Kernel, Sizes, assert_within, copies, gaussian, sigmoid, widen};
 
 pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let list: &[_] = match sizes {
@@ -36,6 +37,9 @@ struct Recur {
     decays: Vec<f32>,
     strengths: Vec<f32>,
     values: Vec<f32>,
+    /// States that timed runs take in turn, instead of the output's.
+    copies: Option<Pages>,
+    runs: usize,
 }
 
 impl Recur {
@@ -52,7 +56,7 @@ impl Recur {
         let decays = (0..rows * width).map(|_| 1.0 - rng.f32().powi(4)).collect();
         let strengths = (0..rows).map(|_| rng.f32()).collect();
         let (state, values) = (gaussian(rng, width * width), gaussian(rng, rows * width));
-        Self { width, state, queries, keys, decays, strengths, values }
+        Self { width, state, queries, keys, decays, strengths, values, copies: None, runs: 0 }
     }
 
     /// Where element `at` of the row-major state is stored.
@@ -70,7 +74,13 @@ impl Kernel for Recur {
     }
 
     fn run(&mut self, isa: Isa, out: &mut [f32]) {
-        let (state, values) = out.split_at_mut(state_len(self.width));
+        let (mut state, values) = out.split_at_mut(state_len(self.width));
+        if let Some(copies) = &mut self.copies {
+            let copies: &mut [f32] = bytemuck::cast_slice_mut(copies);
+            self.runs += 1;
+            let start = self.runs % (copies.len() / state.len()) * state.len();
+            state = &mut copies[start..][..state.len()];
+        }
         values.copy_from_slice(&self.values);
         let [queries, keys, decays] =
             [&self.queries, &self.keys, &self.decays].map(|x| Grid::new(x, self.width));
@@ -96,6 +106,11 @@ impl Kernel for Recur {
             .iter()
             .enumerate()
             .for_each(|(at, &cell)| assert_within(out[self.stored_at(at)], cell, bound, at));
+    }
+
+    fn spread(&mut self, bytes: usize) {
+        let state = &self.start()[..state_len(self.width)];
+        self.copies = Some(copies(bytemuck::cast_slice(state), bytes));
     }
 }
 

@@ -15,6 +15,7 @@ pub use formats::decode;
 pub use product::Product;
 
 use fastrand::Rng;
+use wastenot_io::pages::Pages;
 use wastenot_simd::Isa;
 
 /// A kernel with its inputs.
@@ -25,7 +26,7 @@ pub trait Kernel {
     fn run(&mut self, isa: Isa, out: &mut [f32]);
     /// Panics unless `out` is what the naive version says that one run leaves.
     fn judge(&self, out: &[f32]);
-    /// Makes later runs take turns over `bytes` of copies of the weights, so that these come from RAM.
+    /// Makes later runs take turns over `bytes` of copies of the weights or state, so that these come from RAM.
     fn spread(&mut self, _bytes: usize) {}
 }
 
@@ -122,6 +123,12 @@ pub fn gaussian(rng: &mut Rng, len: usize) -> Vec<f32> {
 /// Column factors of either sign, between ½ and 2.
 fn factors(rng: &mut Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| (0.5 + 1.5 * rng.f32()) * if rng.bool() { 1.0 } else { -1.0 }).collect()
+}
+
+fn copies(original: &[u8], bytes: usize) -> Pages {
+    let mut copies = Pages::new(bytes.next_multiple_of(original.len())).expect("memory for the copies");
+    copies.chunks_mut(original.len()).for_each(|copy| copy.copy_from_slice(original));
+    copies
 }
 
 fn widen(values: &[f32]) -> Vec<f64> {

@@ -8,7 +8,7 @@ use wastenot_simd::{
 };
 
 use super::formats::{input_group, prepared_values, stored_row};
-use super::{Case, EPSILON, Kernel, Sizes, UNWRITTEN, assert_within, dot, factors, gaussian};
+use super::{Case, EPSILON, Kernel, Sizes, UNWRITTEN, assert_within, copies, dot, factors, gaussian};
 
 pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let mut cases = Vec::new();
@@ -176,10 +176,7 @@ impl Kernel for Product {
     }
 
     fn spread(&mut self, bytes: usize) {
-        let len = self.shape.bytes();
-        let mut copies = Pages::new(bytes.next_multiple_of(len)).expect("memory for the copies");
-        copies.chunks_mut(len).for_each(|copy| copy.copy_from_slice(&self.weights[..len]));
-        self.weights = copies;
+        self.weights = copies(&self.weights, bytes);
     }
 }
 

@@ -55,12 +55,6 @@ fn flip<S: Simd>(s: S, bytes: &mut [u8], index: usize, bits: S::I32) {
     s.store_bytes(s.xor(plane(s, bytes, index), bits), &mut bytes[index * PLANE_BYTES..]);
 }
 
-/// 1 in the lanes where `a < b`.
-#[inline(always)]
-fn is_less<S: Simd>(s: S, a: S::F32, b: S::F32) -> S::I32 {
-    s.shift_right(s.bits_of(s.sub(a, b)), 31)
-}
-
 /// The squared distance from `x` to each subset, and [`Step::nearest`].
 #[inline(always)]
 fn distances<S: Simd, const BITS: usize>(s: S, x: S::F32) -> ([S::F32; 4], S::I32) {
@@ -107,7 +101,8 @@ fn search<S: Simd, const BITS: usize>(
                     let lower = s.add(costs[p], squares[subset ^ (2 * u)]);
                     let upper = s.add(costs[p + STATES / 2], squares[subset ^ (2 * u) ^ 2]);
                     next[2 * p + u] = s.min(upper, lower);
-                    came_from_upper[u] = s.xor(s.shift_left(came_from_upper[u], 1), is_less(s, upper, lower));
+                    let bit = s.if_less(upper, lower, s.with_bits(s.splat_int(1 << p)), s.splat(0.0));
+                    came_from_upper[u] = s.xor(came_from_upper[u], s.bits_of(bit));
                 }
             });
         });

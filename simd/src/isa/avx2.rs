@@ -19,6 +19,8 @@ impl<const VNNI: bool> Avx2<VNNI> {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table[..16].as_ptr().cast())), index);
         fn choose_by_sign(choices: [__m256i; 2], signs: __m256i) -> __m256i =
             _mm256_blendv_epi8(choices[0], choices[1], signs);
+        fn lanes_of(values: &[f32]) -> __m256i =
+            _mm256_cmpgt_epi32(_mm256_set1_epi32((values.len() % 8) as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
         fn add_words(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
         fn nibble(bytes: __m256i, high: bool) -> __m256i =
             _mm256_and_si256(if high { _mm256_srli_epi32::<4>(bytes) } else { bytes }, _mm256_set1_epi8(15));
@@ -41,6 +43,7 @@ impl<const VNNI: bool> Avx2<VNNI> {
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const UNSIGNED_LIMIT: u8 = if VNNI { 128 } else { 32 };
+    const CHAINS: usize = if VNNI { 8 } else { 2 };
     type F32 = __m256;
     type I32 = __m256i;
 
@@ -97,6 +100,22 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_sll_epi32(value, _mm_cvtsi32_si128(bits as i32));
         fn shift_right_each(value: __m256i, bits: __m256i) -> __m256i = _mm256_srlv_epi32(value, bits);
         fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+
+    #[inline(always)]
+    fn load_short(self, from: &[f32], filler: __m256) -> __m256 {
+        let mask = self.lanes_of(from);
+        // SAFETY: `self` exists only after detection, and the mask has no more lanes than `from`.
+        unsafe { _mm256_blendv_ps(filler, _mm256_maskload_ps(from.as_ptr(), mask), self.with_bits(mask)) }
+    }
+
+    #[inline(always)]
+    fn store_short(self, value: __m256, to: &mut [f32]) {
+        // SAFETY: `self` exists only after detection, and the mask has no more lanes than `to`.
+        unsafe {
+            let mask = self.lanes_of(to);
+            _mm256_maskstore_ps(to.as_mut_ptr(), mask, value);
+        }
     }
 
     #[inline(always)]

@@ -18,9 +18,16 @@ impl Avx512 {
 /// `vpternlogd`'s truth table for `a ? b : c`.
 const SELECT: i32 = 0xCA;
 
+/// A mask of no more lanes than `values` has.
+#[inline(always)]
+fn lanes_of(values: &[f32]) -> __mmask16 {
+    (1 << (values.len() % 16)) - 1
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const UNSIGNED_LIMIT: u8 = 128;
+    const CHAINS: usize = 8;
     type F32 = __m512;
     type I32 = __m512i;
 
@@ -39,6 +46,12 @@ impl Simd for Avx512 {
         fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
         fn load(from: &[f32]) -> __m512 = _mm512_loadu_ps(from[..16].as_ptr());
         fn store(value: __m512, to: &mut [f32]) = _mm512_storeu_ps(to[..16].as_mut_ptr(), value);
+        fn load_short(from: &[f32], filler: __m512) -> __m512 =
+            _mm512_mask_loadu_ps(filler, lanes_of(from), from.as_ptr());
+        fn store_short(value: __m512, to: &mut [f32]) = {
+            let mask = lanes_of(to);
+            _mm512_mask_storeu_ps(to.as_mut_ptr(), mask, value);
+        };
         fn first(value: __m512) -> f32 = _mm512_cvtss_f32(value);
         fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);

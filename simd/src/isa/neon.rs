@@ -5,7 +5,7 @@ use core::arch::aarch64::*;
 use core::arch::asm;
 
 use super::steps::steps;
-use super::{InstructionSet, Isa, Simd};
+use super::{InstructionSet, Isa, Simd, unroll};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon<const DOTPROD: bool, const I8MM: bool>(());
@@ -65,6 +65,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Neon<DOTPROD, I8MM> {
 impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
     const LANES: usize = 4;
     const UNSIGNED_LIMIT: u8 = 0;
+    const CHAINS: usize = 4;
     type F32 = float32x4_t;
     type I32 = uint32x4_t;
 
@@ -100,6 +101,18 @@ impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
         fn splat(value: f32) -> float32x4_t = vdupq_n_f32(value);
         fn load(from: &[f32]) -> float32x4_t = vld1q_f32(from[..4].as_ptr());
         fn store(value: float32x4_t, to: &mut [f32]) = vst1q_f32(to[..4].as_mut_ptr(), value);
+        fn load_short(from: &[f32], filler: float32x4_t) -> float32x4_t = {
+            let lane = |index| from.get(index).copied().unwrap_or(vgetq_lane_f32::<0>(filler));
+            vld1q_f32([lane(0), lane(1), lane(2), lane(3)].as_ptr())
+        };
+        fn store_short(value: float32x4_t, to: &mut [f32]) = {
+            let lanes = [vgetq_lane_f32::<0>(value), vgetq_lane_f32::<1>(value), vgetq_lane_f32::<2>(value)];
+            unroll!(for lane in [0, 1, 2] {
+                if let Some(to) = to.get_mut(lane) {
+                    *to = lanes[lane];
+                }
+            });
+        };
         fn first(value: float32x4_t) -> f32 = vgetq_lane_f32::<0>(value);
         fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
         fn sub(a: float32x4_t, b: float32x4_t) -> float32x4_t = vsubq_f32(a, b);

@@ -45,6 +45,7 @@ fn dot_bytes(weights: [u32; 2], x: &[u8; 8]) -> u32 {
 impl Simd for Scalar {
     const LANES: usize = 1;
     const UNSIGNED_LIMIT: u8 = 0;
+    const CHAINS: usize = 1;
     type F32 = f32;
     type I32 = u32;
 
@@ -57,6 +58,8 @@ impl Simd for Scalar {
         fn splat(value: f32) -> f32 = value;
         fn load(from: &[f32]) -> f32 = from[0];
         fn store(value: f32, to: &mut [f32]) = to[0] = value;
+        fn load_short(_from: &[f32], filler: f32) -> f32 = filler;
+        fn store_short(_value: f32, _to: &mut [f32]) = ();
         fn first(value: f32) -> f32 = value;
         fn add(a: f32, b: f32) -> f32 = a + b;
         fn sub(a: f32, b: f32) -> f32 = a - b;

@@ -11,6 +11,8 @@ pub(crate) trait Simd: Copy {
     const LANES: usize;
     /// Weights of at most this magnitude go into [`Self::dot`] unsigned, with that magnitude added.
     const UNSIGNED_LIMIT: u8;
+    /// The independent sums that keep [`Self::dot`] busy.
+    const CHAINS: usize;
     type F32: Copy;
     type I32: Copy;
 
@@ -65,6 +67,11 @@ pub(crate) trait Simd: Copy {
     /// No weight is larger in magnitude than `limit`, a constant.
     fn dot(self, limit: u8, sum: Self::I32, weights: [Self::I32; 2], x: &[u8; 8]) -> Self::I32;
 
+    /// Loads fewer lanes than a vector has, and `filler` into the rest.
+    fn load_short(self, from: &[f32], filler: Self::F32) -> Self::F32;
+    /// Stores fewer lanes than a vector has.
+    fn store_short(self, value: Self::F32, to: &mut [f32]);
+
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);
 
@@ -115,7 +122,7 @@ pub(crate) trait Simd: Copy {
     /// Loads as many lanes as `from` holds, and `filler` into the rest.
     #[inline(always)]
     fn load_or(self, from: &[f32], filler: f32) -> Self::F32 {
-        if from.len() >= Self::LANES { self.load(from) } else { self.load(&padded(from, filler)) }
+        if from.len() >= Self::LANES { self.load(from) } else { self.load_short(from, self.splat(filler)) }
     }
 
     /// Loads as many lanes as `from` holds, and zeros into the rest.
@@ -130,9 +137,7 @@ pub(crate) trait Simd: Copy {
         if to.len() >= Self::LANES {
             self.store(value, to);
         } else {
-            let mut lanes = [0.0; MAX_LANES];
-            self.store(value, &mut lanes);
-            to.copy_from_slice(&lanes[..to.len()]);
+            self.store_short(value, to);
         }
     }
 
@@ -161,12 +166,16 @@ pub(crate) trait Simd: Copy {
     fn sum(self, len: usize, mut add_terms: impl FnMut(Self::F32, usize) -> Self::F32) -> f32 {
         let parts = MAX_LANES / Self::LANES;
         let mut sums = [self.splat(0.0); MAX_LANES];
-        for start in (0..len).step_by(MAX_LANES) {
+        let mut start = 0;
+        while len - start >= MAX_LANES {
             for part in 0..parts {
-                let at = start + part * Self::LANES;
-                if at < len {
-                    sums[part] = add_terms(sums[part], at);
-                }
+                sums[part] = add_terms(sums[part], start + part * Self::LANES);
+            }
+            start += MAX_LANES;
+        }
+        for part in 0..parts {
+            if start + part * Self::LANES < len {
+                sums[part] = add_terms(sums[part], start + part * Self::LANES);
             }
         }
         for half in [8, 4, 2, 1] {
@@ -186,18 +195,16 @@ pub(crate) trait Simd: Copy {
     /// Replaces each vector of `values` by `change(vector, its index in values)`.
     #[inline(always)]
     fn update(self, values: &mut [f32], mut change: impl FnMut(Self::F32, usize) -> Self::F32) {
-        for at in (0..values.len()).step_by(Self::LANES) {
-            let changed = change(self.load_up_to(&values[at..]), at);
-            self.store_up_to(changed, &mut values[at..]);
+        let mut at = 0;
+        while values.len() - at >= Self::LANES {
+            self.store(change(self.load(&values[at..]), at), &mut values[at..]);
+            at += Self::LANES;
+        }
+        if at < values.len() {
+            let tail = &mut values[at..];
+            self.store_short(change(self.load_short(tail, self.splat(0.0)), at), tail);
         }
     }
-}
-
-#[cold]
-fn padded(values: &[f32], filler: f32) -> [f32; MAX_LANES] {
-    let mut lanes = [filler; MAX_LANES];
-    lanes[..values.len()].copy_from_slice(values);
-    lanes
 }
 
 /// Implements steps that are one expression of intrinsics each, on a token that proves their features.
@@ -208,7 +215,8 @@ macro_rules! steps {
         #[allow(unused_unsafe)]
         fn $name(self, $($argument: $type),*) $(-> $result)? {
             // SAFETY: `self` exists only after detection, and each pointer comes from a slice or an array
-            // that the same expression cuts to the length accessed. A prefetch accesses nothing.
+            // that the same expression cuts to the length accessed, or whose length makes the mask.
+            // A prefetch accesses nothing.
             unsafe { $body }
         }
     )+};

@@ -4,6 +4,7 @@ use core::marker::PhantomData;
 use core::ops::Range;
 
 use super::Job;
+use super::ahead::Ahead;
 use super::span::SpanProduct;
 use crate::PANEL_ROWS;
 use crate::codec::integer::{Decoded, IntegerCodec};
@@ -49,10 +50,9 @@ impl<C: IntegerCodec> Staging for DecodeOnce<C> {
     }
 }
 
-/// Fetches the next tile's weights a few lines at a time, while this one computes.
-struct Ahead {
-    next: *const u8,
-    lines_a_step: usize,
+/// The fetches in a step of a register tile: enough that two tiles cover the weights of the next rows.
+const fn fetches<S: Simd, K: Staging, const V: usize>() -> usize {
+    ((V * S::LANES).div_ceil(PANEL_ROWS) * K::Stored::GEOMETRY.span_bytes / 64).div_ceil(2 * K::Staged::STEPS)
 }
 
 /// A tile is `V` vectors of rows by `R` input planes.
@@ -73,17 +73,15 @@ pub(super) fn run<S: Simd, K: Staging, const V: usize, const R: usize>(s: S, job
                 let height = (inputs.len() * job.inputs.form.planes).next_multiple_of(2);
                 let (planes, totals) = (&mut planes[..height], &mut totals[..height]);
                 job.gather(inputs.start, planes);
-                let lines_a_step =
-                    (tile_panels * K::Stored::GEOMETRY.span_bytes / 64).div_ceil(height.div_ceil(R));
+                let stride_bytes = (tile_panels * K::Stored::GEOMETRY.span_bytes)
+                    .div_ceil(height.div_ceil(R) * K::Staged::STEPS * fetches::<S, K, V>());
                 for row in job.rows.clone().step_by(tile_rows) {
                     let mut lanes = [&[][..]; V];
                     for v in 0..V {
                         lanes[v] = job.lane(row + v * S::LANES);
                     }
-                    let ahead = &mut Ahead {
-                        next: lanes[0].as_ptr().wrapping_add(tile_panels * shape.panel_bytes()),
-                        lines_a_step,
-                    };
+                    let next_rows = lanes[0].as_ptr().wrapping_add(tile_panels * shape.panel_bytes());
+                    let ahead = &mut Ahead::of(next_rows, stride_bytes);
                     totals.fill([s.splat(0.0); V]);
                     for first in (0..shape.spans()).step_by(chunk_spans) {
                         let spans = first..shape.spans().min(first + chunk_spans);
@@ -95,10 +93,9 @@ pub(super) fn run<S: Simd, K: Staging, const V: usize, const R: usize>(s: S, job
                             weights =
                                 decode::<S, K, V>(s, weights, spans.len(), chunk_spans * staged_bytes, chunk);
                         }
-                        let mut done =
-                            tiles::<S, K::Staged, V, R>(s, weights, spans.clone(), planes, totals, ahead);
+                        let mut done = tiles::<S, K, V, R>(s, weights, spans.clone(), planes, totals, ahead);
                         if R > 4 && height - done >= 4 {
-                            done += tiles::<S, K::Staged, V, 4>(
+                            done += tiles::<S, K, V, 4>(
                                 s,
                                 weights,
                                 spans.clone(),
@@ -108,7 +105,7 @@ pub(super) fn run<S: Simd, K: Staging, const V: usize, const R: usize>(s: S, job
                             );
                         }
                         if R > 2 && done < height {
-                            tiles::<S, K::Staged, V, 2>(
+                            tiles::<S, K, V, 2>(
                                 s,
                                 weights,
                                 spans,
@@ -118,15 +115,7 @@ pub(super) fn run<S: Simd, K: Staging, const V: usize, const R: usize>(s: S, job
                             );
                         }
                     }
-                    for v in 0..V {
-                        job.finish(
-                            s,
-                            row + v * S::LANES,
-                            inputs.clone(),
-                            #[inline(always)]
-                            |r| totals[r][v],
-                        );
-                    }
+                    job.finish(s, row, inputs.clone(), totals);
                 }
             }
         },
@@ -159,7 +148,7 @@ fn decode<'a, S: Simd, K: Staging, const V: usize>(
 
 /// Runs as many whole tiles of `R` planes as there are, and returns the planes done.
 #[inline(always)]
-fn tiles<S: Simd, K: SpanProduct, const V: usize, const R: usize>(
+fn tiles<S: Simd, K: Staging, const V: usize, const R: usize>(
     s: S,
     lanes: [&[u8]; V],
     spans: Range<usize>,
@@ -170,22 +159,28 @@ fn tiles<S: Simd, K: SpanProduct, const V: usize, const R: usize>(
     s.enter(
         #[inline(always)]
         || {
+            // Copies stay in registers, which what the closure borrows does not.
+            let (mut cursor, lanes, spans) = (*ahead, lanes, spans.clone());
             for (planes, totals) in planes.as_chunks::<R>().0.iter().zip(totals.as_chunks_mut().0) {
                 for span in spans.clone() {
-                    for _ in 0..ahead.lines_a_step {
-                        s.prefetch(ahead.next);
-                        ahead.next = ahead.next.wrapping_add(64);
-                    }
                     let (mut weights, mut inputs) = (lanes, *planes);
                     for lane in &mut weights {
-                        *lane = K::weights::<S>(lane, span - spans.start);
+                        *lane = K::Staged::weights::<S>(lane, span - spans.start);
                     }
                     for input in &mut inputs {
-                        *input = K::input(input, span);
+                        *input = K::Staged::input(input, span);
                     }
-                    K::add(s, weights, inputs, totals);
+                    K::Staged::add(
+                        s,
+                        weights,
+                        inputs,
+                        totals,
+                        #[inline(always)]
+                        || cursor.fetch(s, fetches::<S, K, V>()),
+                    );
                 }
             }
+            *ahead = cursor;
         },
     );
     planes.len() / R * R

@@ -3,6 +3,7 @@
 //! Each plane of each input is a row of totals of its own until the end. Both loops share their arithmetic
 //! ([`span`]), so an output has the same bits however many inputs travel with it.
 
+mod ahead;
 mod few;
 mod many;
 mod span;
@@ -11,7 +12,7 @@ use core::ops::Range;
 
 use crate::codec::integer::{Bytes, Mxfp4};
 use crate::codec::trellis::Trellis;
-use crate::isa::{Simd, dispatch};
+use crate::isa::{Simd, dispatch, unroll};
 use crate::{Codec, GridMut, Inputs, Isa, Matrix, PANEL_ROWS};
 use many::{AsStored, DecodeOnce, Staging};
 use span::Floats;
@@ -36,32 +37,40 @@ fn run<K: Staging>(isa: Isa, job: &mut Job<'_>) {
     dispatch!(isa, |s| run_on::<_, K>(s, job));
 }
 
-/// The constants are the vectors in a panel, then the vectors and inputs of a register tile.
+/// Chooses the loop and its register tile, by the planes of all the inputs.
 #[inline(always)]
 fn run_on<S: Simd, K: Staging>(s: S, job: &mut Job<'_>) {
+    let planes = job.out.rows() * job.inputs.form.planes;
+    // Constant conditions keep the compiler from building the tiles of other instruction sets.
     if const { S::LANES == 16 } {
-        run_tiled::<S, K, 1, 2, 8>(s, job);
+        match planes {
+            1 => few::run::<S, K::Stored, 1, 1, 1>(s, job),
+            2 => few::run::<S, K::Stored, 1, 1, 2>(s, job),
+            3 => few::run::<S, K::Stored, 1, 1, 3>(s, job),
+            4 => few::run::<S, K::Stored, 1, 1, 4>(s, job),
+            5 | 6 => few::run::<S, K::Stored, 1, 1, 6>(s, job),
+            7 | 8 => few::run::<S, K::Stored, 1, 1, 8>(s, job),
+            _ => many::run::<S, K, 2, 8>(s, job),
+        }
     } else if const { S::LANES == 8 } {
-        run_tiled::<S, K, 2, 2, 4>(s, job);
+        match planes {
+            1 => few::run::<S, K::Stored, 1, 2, 1>(s, job),
+            2 => few::run::<S, K::Stored, 2, 1, 2>(s, job),
+            3 => few::run::<S, K::Stored, 2, 1, 3>(s, job),
+            4 => few::run::<S, K::Stored, 2, 1, 4>(s, job),
+            _ => many::run::<S, K, 2, 4>(s, job),
+        }
     } else if const { S::LANES == 4 } {
-        run_tiled::<S, K, 4, 4, 4>(s, job);
+        match planes {
+            1 => few::run::<S, K::Stored, 2, 2, 1>(s, job),
+            2 => few::run::<S, K::Stored, 2, 2, 2>(s, job),
+            3 => few::run::<S, K::Stored, 2, 2, 3>(s, job),
+            4 => few::run::<S, K::Stored, 2, 2, 4>(s, job),
+            _ => many::run::<S, K, 4, 4>(s, job),
+        }
     } else {
         // Without vectors, one small loop serves every number of inputs.
         many::run::<S, K, 1, 2>(s, job);
-    }
-}
-
-#[inline(always)]
-fn run_tiled<S: Simd, K: Staging, const PARTS: usize, const V: usize, const R: usize>(
-    s: S,
-    job: &mut Job<'_>,
-) {
-    match job.out.rows() * job.inputs.form.planes {
-        1 => few::run::<S, K::Stored, PARTS, 1>(s, job),
-        2 => few::run::<S, K::Stored, PARTS, 2>(s, job),
-        3 => few::run::<S, K::Stored, PARTS, 3>(s, job),
-        4 => few::run::<S, K::Stored, PARTS, 4>(s, job),
-        _ => many::run::<S, K, V, R>(s, job),
     }
 }
 
@@ -90,23 +99,44 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Adds up the planes of each input, smallest first, and stores the vector of outputs from `row` on.
+    /// Adds up the planes of each input, smallest first, and stores the `V` vectors of outputs from `row` on.
     #[inline(always)]
-    fn finish<S: Simd>(&mut self, s: S, row: usize, inputs: Range<usize>, total: impl Fn(usize) -> S::F32) {
-        if row >= self.rows.end {
-            return;
-        }
+    fn finish<S: Simd, const V: usize>(
+        &mut self,
+        s: S,
+        row: usize,
+        inputs: Range<usize>,
+        totals: &[[S::F32; V]],
+    ) {
         let (shape, planes) = (self.matrix.shape, self.inputs.form.planes);
-        let scale = match shape.codec.is_rotated() {
-            true => s.with_bits(s.load_bytes(&self.matrix.bytes[shape.row_scales_offset() + 4 * row..])),
-            false => s.splat(1.0),
-        };
-        for (index, input) in inputs.enumerate() {
-            let mut sum = total(index * planes + planes - 1);
-            for plane in (0..planes - 1).rev() {
-                sum = s.add(sum, total(index * planes + plane));
+        let mut scales = [s.splat(1.0); V];
+        for v in 0..V {
+            let row = row + v * S::LANES;
+            if shape.codec.is_rotated() && row < self.rows.end {
+                scales[v] =
+                    s.with_bits(s.load_bytes(&self.matrix.bytes[shape.row_scales_offset() + 4 * row..]));
             }
-            s.store_up_to(s.mul(sum, scale), &mut self.out.row_mut(input)[row - self.rows.start..]);
+        }
+        let columns = row.min(self.rows.end) - self.rows.start..self.rows.len();
+        for (index, out) in self.out.part(inputs, columns).into_rows().enumerate() {
+            let totals = &totals[index * planes..][..planes];
+            let mut sums = totals[planes - 1];
+            unroll!(for plane in [1, 0] {
+                if plane + 1 < planes {
+                    for v in 0..V {
+                        sums[v] = s.add(sums[v], totals[plane][v]);
+                    }
+                }
+            });
+            if out.len() >= V * S::LANES {
+                for v in 0..V {
+                    s.store(s.mul(sums[v], scales[v]), &mut out[v * S::LANES..]);
+                }
+            } else {
+                for (v, out) in out.chunks_mut(S::LANES).enumerate() {
+                    s.store_up_to(s.mul(sums[v], scales[v]), out);
+                }
+            }
         }
     }
 }

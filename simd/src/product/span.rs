@@ -10,6 +10,8 @@ pub(super) trait SpanProduct {
     const GEOMETRY: Geometry;
     /// The size of the part of an input plane that meets one span.
     const INPUT_BYTES: usize = Self::GEOMETRY.grouping.bytes(Self::GEOMETRY.span_columns);
+    /// How often [`Self::add`] calls `each_step`, at even intervals.
+    const STEPS: usize;
 
     /// `totals[r][v] += weights[v] · inputs[r]`, on slices cut by [`Self::weights`] and [`Self::input`].
     fn add<S: Simd, const V: usize, const R: usize>(
@@ -17,6 +19,7 @@ pub(super) trait SpanProduct {
         weights: [&[u8]; V],
         inputs: [&[u8]; R],
         totals: &mut [[S::F32; V]; R],
+        each_step: impl FnMut(),
     );
 
     /// Cuts a span to a constant length, which settles every bounds check within it.
@@ -39,6 +42,7 @@ fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> &[u8; N] {
 
 impl<C: IntegerCodec> SpanProduct for C {
     const GEOMETRY: Geometry = C::GEOMETRY;
+    const STEPS: usize = C::GEOMETRY.span_columns / BLOCK_COLUMNS;
 
     /// A group's sum is at most 128 · 255 · 127, which both an i32 and an f32 hold exactly.
     #[inline(always)]
@@ -47,10 +51,11 @@ impl<C: IntegerCodec> SpanProduct for C {
         weights: [&[u8]; V],
         inputs: [&[u8]; R],
         totals: &mut [[S::F32; V]; R],
+        mut each_step: impl FnMut(),
     ) {
         let columns = C::GEOMETRY.grouping.columns();
         // A small tile has too few sums to hide the latency of a dot step, so it splits each in two.
-        let chains = if V * R <= 2 { 2 } else { 1 };
+        let chains = if V * R <= S::CHAINS / 2 { 2 } else { 1 };
         for group in 0..C::GEOMETRY.span_columns / columns {
             let start = group * (columns + 8);
             let mut sums = [[[s.splat_int(0); V]; R]; 2];
@@ -63,6 +68,7 @@ impl<C: IntegerCodec> SpanProduct for C {
             }
             for within in 0..columns / BLOCK_COLUMNS {
                 let block = group * columns / BLOCK_COLUMNS + within;
+                each_step();
                 let mut shared = [C::begin(s, weights[0], block); V];
                 for v in 1..V {
                     shared[v] = C::begin(s, weights[v], block);
@@ -136,6 +142,7 @@ pub(super) struct Floats<const HALF: bool>;
 
 impl<const HALF: bool> SpanProduct for Floats<HALF> {
     const GEOMETRY: Geometry = if HALF { Codec::Bf16 } else { Codec::F32 }.geometry();
+    const STEPS: usize = Self::GEOMETRY.span_columns / 2;
 
     #[inline(always)]
     fn add<S: Simd, const V: usize, const R: usize>(
@@ -143,9 +150,11 @@ impl<const HALF: bool> SpanProduct for Floats<HALF> {
         weights: [&[u8]; V],
         inputs: [&[u8]; R],
         totals: &mut [[S::F32; V]; R],
+        mut each_step: impl FnMut(),
     ) {
         let mut sums = [[s.splat(0.0); V]; R];
         for pair in 0..Self::GEOMETRY.span_columns / 2 {
+            each_step();
             unroll!(for odd in [0, 1] {
                 let column = 2 * pair + odd;
                 let mut lanes = [s.splat(0.0); V];
