@@ -106,6 +106,7 @@ impl<'m> Engine<'m> {
         runs: &[Run<'_>],
         observer: &mut dyn Observer,
     ) -> Result<(), Error> {
+        assert!(runs.iter().map(|run| run.tokens.len()).sum::<usize>() <= self.plan.sizes.chunk_rows);
         self.check(runs)?;
         let pass = Pass::new(&self.plan, self.isa, &mut self.store, host, self.prepared);
         let decoder = Decoder::new(pass, self.sequences, runs, self.scratch, observer);
@@ -117,9 +118,23 @@ impl<'m> Engine<'m> {
         outcome
     }
 
+    /// [`Self::forward`] for one run of any length, in as few passes as the plan allows.
+    pub fn feed(
+        &mut self,
+        host: Host<'_, 'm>,
+        mut run: Run<'_>,
+        observer: &mut dyn Observer,
+    ) -> Result<(), Error> {
+        self.check(&[run])?;
+        while !run.tokens.is_empty() {
+            let chunk = run.take_front(self.plan.sizes.chunk_rows, self.plan.layout.config.hidden);
+            self.forward(Host { storage: host.storage, workers: host.workers }, &[chunk], observer)?;
+        }
+        Ok(())
+    }
+
     fn check(&self, runs: &[Run<'_>]) -> Result<(), Error> {
         let (config, context) = (&self.plan.layout.config, self.plan.options.context);
-        assert!(runs.iter().map(|run| run.tokens.len()).sum::<usize>() <= self.plan.sizes.chunk_rows);
         for (index, run) in runs.iter().enumerate() {
             assert!(runs[..index].iter().all(|earlier| earlier.sequence != run.sequence));
             let tokens = self.sequences[run.sequence].len + run.tokens.len();
@@ -140,7 +155,7 @@ impl<'m> Engine<'m> {
     }
 
     /// Writes one embedding to `out` for each 2 × 2 patches of `image`. `after_block` sees the tower's
-    /// residual stream, and may cancel.
+    /// residual stream, the last time after its final norm, and may cancel.
     ///
     /// # Panics
     /// If the sizes of `image` and `out` do not agree with each other and with the model.

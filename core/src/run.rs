@@ -25,6 +25,17 @@ impl<'a> Run<'a> {
     pub fn text(sequence: usize, tokens: &'a [u32], logits: Logits) -> Self {
         Self { sequence, tokens, image_rows: &[], logits }
     }
+
+    /// Splits off the first `positions`, or all that are left. `hidden` is the width of an image row.
+    pub fn take_front(&mut self, positions: usize, hidden: usize) -> Self {
+        let (tokens, later_tokens) = self.tokens.split_at(positions.min(self.tokens.len()));
+        let images = tokens.iter().filter(|&&token| token == IMAGE_ROW).count();
+        let (image_rows, later_images) = self.image_rows.split_at(self.image_rows.len().min(images * hidden));
+        (self.tokens, self.image_rows) = (later_tokens, later_images);
+        let logits =
+            if self.logits == Logits::Last && !later_tokens.is_empty() { Logits::None } else { self.logits };
+        Self { sequence: self.sequence, tokens, image_rows, logits }
+    }
 }
 
 /// The positions of a run whose logits are computed.

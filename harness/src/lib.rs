@@ -2,6 +2,7 @@
 
 mod config;
 mod deviation;
+pub mod engine;
 mod fixture;
 pub mod kernels;
 pub mod random;

@@ -100,11 +100,13 @@ pub(crate) fn encode_image<'w>(
     for (index, block) in blocks.enumerate() {
         split(0..patches, most).try_for_each(|rows| s.cache_keys(&mut pass, vision, block, rows))?;
         split(0..patches, most).try_for_each(|rows| s.attend_and_feed(&mut pass, vision, block, rows))?;
+        if index + 1 == vision.blocks {
+            pass.rms_norm(s.residual.reborrow(), tower.output_norm, EPSILON);
+        }
         if after_block(index, s.residual.view()).is_break() {
             return Err(Error::Cancelled);
         }
     }
-    pass.rms_norm(s.residual.reborrow(), tower.output_norm, EPSILON);
 
     let mut out = GridMut::new(out, config.hidden);
     split(0..patches / 4, most).try_for_each(|cells| {

@@ -1,0 +1,99 @@
+//! An engine together with the memory, readers and threads that it runs on.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use wastenot_core::host::Host;
+use wastenot_core::{Engine, Error, Observer, Patches, Plan, Run};
+use wastenot_simd::{Grid, Isa};
+
+use crate::RECORD_ALIGN;
+use crate::pages::Pages;
+use crate::pool::Pool;
+use crate::readers::{DEFAULT_THREADS_PER_DRIVE, Readers, Records};
+
+/// Owns all that an [`Engine`] borrows. Its methods are the engine's.
+pub struct Runner {
+    // Fields drop in order, so the readers have stopped before their buffers are unmapped.
+    readers: Readers,
+    engine: Engine<'static>,
+    pool: Pool,
+    _memory: Pages,
+}
+
+impl Runner {
+    /// Maps the memory of `plan`, whose read alignment is [`RECORD_ALIGN`]. Nothing is read yet.
+    #[allow(unsafe_code)]
+    pub fn new(records: Arc<dyn Records>, plan: &Plan, isa: Isa, pool: Pool) -> io::Result<Self> {
+        assert_eq!(plan.options().read_align, RECORD_ALIGN);
+        let readers = Readers::new(records, DEFAULT_THREADS_PER_DRIVE)?;
+        let mut memory = Pages::new(usize::try_from(plan.usage().total).map_err(io::Error::other)?)?;
+        // SAFETY: the mapping does not move with `Pages`, is not used through it again, and outlives the
+        // engine and the readers. No method hands out a borrow of it that outlives `self`.
+        let borrowed = unsafe { &mut *std::ptr::from_mut::<[u8]>(&mut memory) };
+        let engine = Engine::new(plan, borrowed, isa).map_err(io::Error::other)?;
+        Ok(Self { readers, engine, pool, _memory: memory })
+    }
+
+    /// The plan, the counters and the sequences.
+    pub fn engine(&self) -> &Engine<'static> {
+        &self.engine
+    }
+
+    /// The threads that compute.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// The time spent waiting for the disk so far.
+    pub fn blocked(&self) -> Duration {
+        self.readers.blocked()
+    }
+
+    /// [`Engine::preload`].
+    pub fn preload(&mut self) -> Result<(), Error> {
+        self.engine.preload(&mut self.readers)
+    }
+
+    /// [`Engine::forward`].
+    pub fn forward(&mut self, runs: &[Run<'_>], observer: &mut dyn Observer) -> Result<(), Error> {
+        self.engine.forward(Host { storage: &mut self.readers, workers: &self.pool }, runs, observer)
+    }
+
+    /// [`Engine::feed`].
+    pub fn feed(&mut self, run: Run<'_>, observer: &mut dyn Observer) -> Result<(), Error> {
+        self.engine.feed(Host { storage: &mut self.readers, workers: &self.pool }, run, observer)
+    }
+
+    /// [`Engine::encode_image`].
+    pub fn encode_image(
+        &mut self,
+        image: Patches<'_>,
+        out: &mut [f32],
+        after_block: &mut dyn FnMut(usize, Grid<'_>) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        self.engine.encode_image(
+            Host { storage: &mut self.readers, workers: &self.pool },
+            image,
+            out,
+            after_block,
+        )
+    }
+
+    /// [`Sequence::reset`](wastenot_core::Sequence::reset).
+    pub fn reset(&mut self, sequence: usize) {
+        self.engine.sequence_mut(sequence).reset();
+    }
+
+    /// [`Sequence::restore`](wastenot_core::Sequence::restore).
+    pub fn restore<E>(
+        &mut self,
+        sequence: usize,
+        len: usize,
+        fill: impl FnOnce([&mut [u8]; 2]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.engine.sequence_mut(sequence).restore(len, fill)
+    }
+}
