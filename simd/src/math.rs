@@ -76,9 +76,9 @@ mod tests {
     use super::*;
     use crate::isa::scalar::Scalar;
 
-    /// Checks the error in units in the last place on every `step`th float. The harness shows that the other
-    /// instruction sets give the same bits.
-    fn check_bounds(step: usize) {
+    /// Checks the error, in units in the last place, on every `step`th float of these magnitudes.
+    /// The harness shows that the other instruction sets give the same bits.
+    fn check_bounds(magnitudes: core::ops::Range<f32>, step: usize) {
         type Function = (&'static str, fn(f32) -> f32, fn(f64) -> f64, f64);
         let functions: [Function; 4] = [
             ("exp", |x| exp(Scalar, x), |x| x.min(EXP_RANGE.1.into()).exp(), 1.1),
@@ -86,9 +86,10 @@ mod tests {
             ("sigmoid", |x| times_sigmoid(Scalar, 1.0, x), |x| 1.0 / (1.0 + (-x).exp()), 2.5),
             ("softplus", |x| softplus(Scalar, x), |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 3.5),
         ];
+        let bits = magnitudes.start.to_bits()..magnitudes.end.to_bits();
         for (name, ours, exact, bound) in functions {
             let mut worst: f64 = 0.0;
-            for x in (0..f32::INFINITY.to_bits()).step_by(step).map(f32::from_bits).flat_map(|x| [x, -x]) {
+            for x in bits.clone().step_by(step).map(f32::from_bits).flat_map(|x| [x, -x]) {
                 let (ours, exact) = (f64::from(ours(x)), exact(x.into()));
                 let error = (ours - exact).abs();
                 if exact.abs() < 1.3e-38 {
@@ -107,12 +108,12 @@ mod tests {
 
     #[test]
     fn functions_keep_their_bounds_on_a_sample() {
-        check_bounds(20_011);
+        check_bounds(0.0..f32::INFINITY, 20_011);
     }
 
     #[test]
-    #[ignore = "takes minutes"]
-    fn functions_keep_their_bounds_on_every_float() {
-        check_bounds(1);
+    #[ignore = "takes a minute"]
+    fn functions_keep_their_bounds_on_every_float_where_they_curve() {
+        check_bounds(1.0 / 4096.0..128.0, 1);
     }
 }

@@ -15,7 +15,14 @@ use wastenot_simd::{Codec, GridMut, Isa, Pick, Precision, Shape, multiply};
 
 const RAM_BYTES: usize = 1 << 30;
 const TASK_ROWS: usize = 1024;
-const CODECS: [Codec; 2] = [Codec::Trellis3, Codec::Trellis4];
+/// A trunk matrix of Kimi-Linear, then the matrices of its experts and of Granite's.
+const SHAPES: [(Codec, usize, usize); 5] = [
+    (Codec::Trellis4, 4096, 2304),
+    (Codec::Trellis3, 1024, 2304),
+    (Codec::Trellis3, 2304, 1024),
+    (Codec::Trellis3, 512, 1024),
+    (Codec::Trellis3, 1024, 512),
+];
 
 fn main() -> io::Result<()> {
     let isas: Vec<_> = wastenot_io::isa::supported().filter(|&isa| isa != Isa::SCALAR).collect();
@@ -43,7 +50,7 @@ fn matrix_vector(isas: &[Isa]) -> io::Result<()> {
     let limit = ram_read_rate(&pool, RAM_BYTES)?;
     println!("Matrix-vector on {} threads, GB/s. RAM reads at {:.1}.", pool.threads(), limit / 1e9);
     print_row("", isas, |isa| isa.set().name().into());
-    for codec in CODECS {
+    for codec in [Codec::Trellis3, Codec::Trellis4] {
         let band = Shape { codec, rows: TASK_ROWS, columns: 2304 };
         let shape = Shape { rows: RAM_BYTES / band.bytes() * TASK_ROWS, ..band };
         let (product, mut out) = (Product::new(shape, Precision::Fast, 1), vec![0.0; shape.rows]);
@@ -69,7 +76,7 @@ fn matrix_matrix(isas: &[Isa]) {
     let mut cells =
         peaks.iter().map(|peak| peak.map_or("unknown".into(), |peak| format!("{:.0}", peak / 1e9)));
     print_row("registers alone", isas, |_| cells.next().unwrap_or_default());
-    for (codec, rows, columns) in [(CODECS[1], 4096, 2304), (CODECS[0], 1024, 2304), (CODECS[0], 1024, 512)] {
+    for (codec, rows, columns) in SHAPES {
         for count in [4, 8, 16, 32, 128, 256] {
             let mut product = Product::new(Shape { codec, rows, columns }, Precision::Fast, count);
             product.spread(BEYOND_CACHES);

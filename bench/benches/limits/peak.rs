@@ -28,10 +28,15 @@ pub fn multiply_adds_a_second(isa: Isa) -> Option<f64> {
     Some(match isa.set() {
         InstructionSet::Avx512 => peak!(64, r"vpdpbusd zmm\sum, zmm14, zmm15"),
         InstructionSet::AvxVnni => peak!(32, r"{{vex}} vpdpbusd ymm\sum, ymm14, ymm15"),
-        // Widening the sums to 32 bits, which a product must also do, is left out.
-        InstructionSet::Avx2 => {
-            peak!(32, "vpmaddubsw ymm12, ymm14, ymm15", r"vpaddw ymm\sum, ymm\sum, ymm12")
-        }
+        // Widening the sums takes a third of the multipliers' turns.
+        InstructionSet::Avx2 => peak!(
+            64,
+            "vpmaddubsw ymm12, ymm14, ymm15",
+            "vpmaddubsw ymm13, ymm14, ymm15",
+            "vpaddw ymm12, ymm12, ymm13",
+            "vpmaddwd ymm12, ymm12, ymm15",
+            r"vpaddd ymm\sum, ymm\sum, ymm12"
+        ),
         _ => return None,
     })
 }

@@ -11,11 +11,15 @@ use wastenot_simd::{
     prepare, repack_mxfp4, scale_noise, vector,
 };
 
-fn check(sizes: Sizes, prefixes: &[&str]) {
-    for prefix in prefixes {
-        let chosen = cases(sizes).into_iter().filter(|case| case.name.starts_with(prefix));
-        assert!(chosen.inspect(|case| case.check()).count() > 0);
-    }
+/// Kernels must also fit a small thread's stack.
+fn check(sizes: Sizes, prefixes: &'static [&str]) {
+    let thread = std::thread::Builder::new().stack_size(256 << 10).spawn(move || {
+        for prefix in prefixes {
+            let chosen = cases(sizes).into_iter().filter(|case| case.name.starts_with(prefix));
+            assert!(chosen.inspect(|case| case.check()).count() > 0);
+        }
+    });
+    assert!(thread.unwrap().join().is_ok(), "the last case printed has failed");
 }
 
 #[test]
@@ -58,7 +62,7 @@ fn vector_matches_naive() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
+#[ignore = "takes a minute"]
 fn the_benchmarked_shapes_match_naive() {
     check(Sizes::Real, &[""]);
 }

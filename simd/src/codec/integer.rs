@@ -54,6 +54,13 @@ pub(crate) fn plane<S: Simd>(s: S, bytes: &[u8], index: usize) -> S::I32 {
     s.load_bytes(&bytes[index * PLANE_BYTES..])
 }
 
+/// Two planes of a block of bytes. Cutting out the block first leaves one bounds check for all eight.
+#[inline(always)]
+fn byte_pair<S: Simd>(s: S, span: &[u8], block: usize, pair: usize) -> [S::I32; 2] {
+    let block = &span[block * BYTE_BLOCK..][..BYTE_BLOCK - PLANE_BYTES + 4 * S::LANES];
+    [plane(s, block, 2 * pair), plane(s, block, 2 * pair + 1)]
+}
+
 /// Signed bytes, eight planes a block. With `GROUPED`, a plane of f32 scales follows every two blocks.
 pub(crate) struct Bytes<const GROUPED: bool>;
 
@@ -69,8 +76,8 @@ impl<const GROUPED: bool> IntegerCodec for Bytes<GROUPED> {
     #[inline(always)]
     fn pair<S: Simd>(s: S, (): (), span: &[u8], block: usize, pair: usize) -> [S::I32; 2] {
         let bias = s.splat_int(u32::from_le_bytes([bias::<S>(Self::LIMIT); 4]));
-        let first = 8 * block + 2 * pair;
-        [s.xor(plane(s, span, first), bias), s.xor(plane(s, span, first + 1), bias)]
+        let [first, second] = byte_pair(s, span, block, pair);
+        [s.xor(first, bias), s.xor(second, bias)]
     }
 
     #[inline(always)]
@@ -156,7 +163,7 @@ impl<C: IntegerCodec> IntegerCodec for Decoded<C> {
 
     #[inline(always)]
     fn pair<S: Simd>(s: S, (): (), span: &[u8], block: usize, pair: usize) -> [S::I32; 2] {
-        [plane(s, span, 8 * block + 2 * pair), plane(s, span, 8 * block + 2 * pair + 1)]
+        byte_pair(s, span, block, pair)
     }
 
     #[inline(always)]

@@ -49,8 +49,7 @@ impl<const BITS: usize> Trellis<BITS> {
         let c1 =
             s.xor(plane(s, span, now), s.xor(plane(s, span, now - BITS), plane(s, span, now - 6 * BITS)));
         let c0 = s.xor(plane(s, span, now - 2 * BITS), plane(s, span, now - 4 * BITS));
-        let exchanged = s.mask(s.xor(s.shift_right(c0, 1), c1), 0x5555_5555);
-        [s.xor(c0, s.shift_left(exchanged, 1)), s.xor(c1, exchanged)]
+        s.exchange_bits(c0, c1)
     }
 }
 
@@ -95,10 +94,7 @@ impl<const BITS: usize> IntegerCodec for Trellis<BITS> {
             let tables =
                 &const { [biased::<S, 32>(LEVELS_4, 32), biased::<S, 32>(halves_swapped(LEVELS_4), 32)] };
             let (tops, bit) = (plane(s, span, (MEMORY + block) * BITS + 3), 2 * pair as u32);
-            [
-                s.lookup32(&tables[swapped], even, high, tops, bit),
-                s.lookup32(&tables[swapped], odd, high, tops, bit + 1),
-            ]
+            [s.lookup32(&tables[swapped], even, tops, bit), s.lookup32(&tables[swapped], odd, tops, bit + 1)]
         }
     }
 }

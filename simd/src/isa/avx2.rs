@@ -124,8 +124,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn lookup32(self, table: &[u8; 32], nibbles: __m256i, high: bool, tops: __m256i, bit: u32) -> __m256i {
-        let index = self.nibble(nibbles, high);
+    fn lookup32(self, table: &[u8; 32], nibbles: __m256i, tops: __m256i, bit: u32) -> __m256i {
+        let index = self.nibble(nibbles, bit >= 4);
         let halves = [self.shuffle(&table[..16], index), self.shuffle(&table[16..], index)];
         self.choose_by_sign(halves, self.shift_left(tops, 7 - bit))
     }

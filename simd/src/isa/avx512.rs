@@ -89,8 +89,8 @@ impl Simd for Avx512 {
             let index = if high { _mm512_srli_epi32::<4>(nibbles) } else { nibbles };
             _mm512_permutexvar_epi8(index, _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())))
         };
-        fn lookup32(table: &[u8; 32], nibbles: __m512i, high: bool, tops: __m512i, bit: u32) -> __m512i = {
-            let nibbles = if high { _mm512_srli_epi32::<4>(nibbles) } else { nibbles };
+        fn lookup32(table: &[u8; 32], nibbles: __m512i, tops: __m512i, bit: u32) -> __m512i = {
+            let nibbles = if bit >= 4 { _mm512_srli_epi32::<4>(nibbles) } else { nibbles };
             let tops = _mm512_rolv_epi32(tops, _mm512_set1_epi32(4 - bit as i32));
             let index = _mm512_ternarylogic_epi32::<SELECT>(_mm512_set1_epi8(15), nibbles, tops);
             _mm512_permutexvar_epi8(index, _mm512_broadcast_i64x4(_mm256_loadu_si256(table.as_ptr().cast())))

@@ -65,7 +65,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Neon<DOTPROD, I8MM> {
 impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
     const LANES: usize = 4;
     const UNSIGNED_LIMIT: u8 = 0;
-    const CHAINS: usize = 4;
+    const CHAINS: usize = if DOTPROD { 4 } else { 2 };
     type F32 = float32x4_t;
     type I32 = uint32x4_t;
 
@@ -149,12 +149,17 @@ impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
             let index = if high { vshrq_n_u8::<4>(bytes) } else { vandq_u8(bytes, vdupq_n_u8(15)) };
             vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), index))
         };
-        fn lookup32(table: &[u8; 32], nibbles: uint32x4_t, high: bool, tops: uint32x4_t, bit: u32) -> uint32x4_t = {
+        fn lookup32(table: &[u8; 32], nibbles: uint32x4_t, tops: uint32x4_t, bit: u32) -> uint32x4_t = {
             let (bytes, tops) = (vreinterpretq_u8_u32(nibbles), vreinterpretq_u8_u32(tops));
-            let top = vandq_u8(vshlq_u8(tops, vdupq_n_s8(4 - bit as i8)), vdupq_n_u8(16));
-            let index = if high { vsriq_n_u8::<4>(top, bytes) } else { vbslq_u8(vdupq_n_u8(15), bytes, top) };
+            // Both nibbles of a byte share this.
+            let tops = vandq_u8(vshlq_u8(tops, vdupq_n_s8(-(bit as i8 % 4))), vdupq_n_u8(0x11));
+            let index = if bit >= 4 { vsriq_n_u8::<4>(tops, bytes) } else { vsliq_n_u8::<4>(bytes, tops) };
             let table = uint8x16x2_t(vld1q_u8(table[..16].as_ptr()), vld1q_u8(table[16..].as_ptr()));
             vreinterpretq_u32_u8(vqtbl2q_u8(table, index))
+        };
+        fn exchange_bits(a: uint32x4_t, b: uint32x4_t) -> [uint32x4_t; 2] = {
+            let even = vdupq_n_u32(0x5555_5555);
+            [vbslq_u32(even, a, vaddq_u32(b, b)), vbslq_u32(even, vshrq_n_u32::<1>(a), b)]
         };
         fn prefetch(address: *const u8) =
             asm!("prfm pldl1keep, [{0}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));

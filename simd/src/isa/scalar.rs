@@ -85,8 +85,8 @@ impl Simd for Scalar {
         fn shift_right_each(value: u32, bits: u32) -> u32 = value >> bits;
 
         fn lookup16(table: &[u8; 16], nibbles: u32, high: bool) -> u32 = look_up(table, nibbles, high, 0);
-        fn lookup32(table: &[u8; 32], nibbles: u32, high: bool, tops: u32, bit: u32) -> u32 =
-            look_up(table, nibbles, high, tops >> bit);
+        fn lookup32(table: &[u8; 32], nibbles: u32, tops: u32, bit: u32) -> u32 =
+            look_up(table, nibbles, bit >= 4, tops >> bit);
         fn dot(_limit: u8, sum: u32, weights: [u32; 2], x: &[u8; 8]) -> u32 =
             sum.wrapping_add(dot_bytes(weights, x));
         fn prefetch(_address: *const u8) = ();

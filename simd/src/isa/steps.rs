@@ -53,15 +53,9 @@ pub(crate) trait Simd: Copy {
 
     /// `table[nibble]` for the low or the high nibble of each byte.
     fn lookup16(self, table: &[u8; 16], nibbles: Self::I32, high: bool) -> Self::I32;
-    /// `table[nibble + 16·top]`, where `top` is bit number `bit` of the same byte of `tops`.
-    fn lookup32(
-        self,
-        table: &[u8; 32],
-        nibbles: Self::I32,
-        high: bool,
-        tops: Self::I32,
-        bit: u32,
-    ) -> Self::I32;
+    /// `table[nibble + 16·top]`, where `top` is bit number `bit` of the same byte of `tops`. The nibble is
+    /// the high one if that bit is in a high nibble too.
+    fn lookup32(self, table: &[u8; 32], nibbles: Self::I32, tops: Self::I32, bit: u32) -> Self::I32;
 
     /// Adds to each lane its eight weight bytes times the signed bytes `x`, none of which is −128.
     /// No weight is larger in magnitude than `limit`, a constant.
@@ -78,6 +72,13 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn lanes(self) -> usize {
         Self::LANES
+    }
+
+    /// Exchanges the odd bits of `a` with the even bits of `b`.
+    #[inline(always)]
+    fn exchange_bits(self, a: Self::I32, b: Self::I32) -> [Self::I32; 2] {
+        let exchanged = self.mask(self.xor(self.shift_right(a, 1), b), 0x5555_5555);
+        [self.xor(a, self.shift_left(exchanged, 1)), self.xor(b, exchanged)]
     }
 
     /// Orders weights for [`Self::dot_two`].

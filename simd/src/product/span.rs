@@ -68,6 +68,10 @@ impl<C: IntegerCodec> SpanProduct for C {
             }
             for within in 0..columns / BLOCK_COLUMNS {
                 let block = group * columns / BLOCK_COLUMNS + within;
+                let mut levels = [&[0; BLOCK_COLUMNS]; R];
+                for r in 0..R {
+                    levels[r] = &inputs[r][start..].as_chunks().0[within];
+                }
                 each_step();
                 let mut shared = [C::begin(s, weights[0], block); V];
                 for v in 1..V {
@@ -78,8 +82,7 @@ impl<C: IntegerCodec> SpanProduct for C {
                     for v in 0..V {
                         pairs[v] = C::pair(s, shared[v], weights[v], block, pair);
                     }
-                    let at = start + within * BLOCK_COLUMNS + 8 * pair;
-                    add_pair::<S, C, V, R>(s, pairs, inputs, at, &mut sums[pair % chains]);
+                    add_pair::<S, C, V, R>(s, pairs, levels, 8 * pair, &mut sums[pair % chains]);
                 });
             }
             for v in 0..V {
@@ -110,7 +113,7 @@ impl<C: IntegerCodec> SpanProduct for C {
 fn add_pair<S: Simd, C: IntegerCodec, const V: usize, const R: usize>(
     s: S,
     mut weights: [[S::I32; 2]; V],
-    inputs: [&[u8]; R],
+    inputs: [&[u8; BLOCK_COLUMNS]; R],
     at: usize,
     sums: &mut [[S::I32; V]; R],
 ) {
