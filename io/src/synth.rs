@@ -8,12 +8,12 @@ use std::path::Path;
 
 use serde_json::json;
 use wastenot_core::host::RecordId;
-use wastenot_core::layout::{Content, Layout, Part, Piece, Strip};
-use wastenot_simd::scale_noise;
+use wastenot_core::layout::{Content, Float, Layout, Part, Piece, Strip};
+use wastenot_simd::{Codec, PANEL_ROWS, Shape, scale_noise};
 
 use crate::config::{self, ModelConfig};
 use crate::container::{self, ContainerError, Description, Job, OnProgress, Outcome};
-use crate::convert::records::{Pieces, rotation_factors, store_embeddings, store_floats, stored_records};
+use crate::convert::records::{Pieces, rotation_factors, store_floats, stored_records};
 use crate::convert::{Settings, StoredModel};
 use crate::noise::Noise;
 
@@ -52,7 +52,8 @@ pub fn synth(
         }
         Ok(())
     };
-    container::write(out, &job, &settings.drives, threads, || fill, progress)
+    // A thread waits for the disk about as long as it draws.
+    container::write(out, &job, &settings.drives, threads.saturating_mul(2), || fill, progress)
 }
 
 fn draw(layout: &Layout, piece: &Piece, out: &mut [u8]) {
@@ -66,8 +67,14 @@ fn draw(layout: &Layout, piece: &Piece, out: &mut [u8]) {
             store_floats(iter::repeat_with(|| mean + deviation * noise.normal()), out);
         }
         Content::Embeddings { .. } => {
-            let deviation = layout.config.embedding_scale.recip();
-            store_embeddings(iter::repeat_with(|| deviation * noise.normal()), layout.codecs.embeddings, out);
+            // A matrix of floats is just its numbers, and is drawn many times faster than they are one by one.
+            let float = layout.codecs.embeddings;
+            let codec = if float == Float::Bf16 { Codec::Bf16 } else { Codec::F32 };
+            let shape = Shape { codec, rows: PANEL_ROWS, columns: out.len().div_ceil(PANEL_ROWS * float as usize) };
+            let mut matrix = vec![0; shape.bytes()];
+            noise.fill(&mut matrix);
+            scale_noise(shape, layout.config.embedding_scale.recip(), &mut matrix);
+            out.copy_from_slice(&matrix[..out.len()]);
         }
         Content::Strip(strip) => {
             noise.fill(out);

@@ -74,7 +74,7 @@ pub(crate) fn store_floats(values: impl Iterator<Item = f32>, out: &mut [u8]) {
     out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
 }
 
-pub(crate) fn store_embeddings(values: impl Iterator<Item = f32>, float: Float, out: &mut [u8]) {
+pub(super) fn store_embeddings(values: impl Iterator<Item = f32>, float: Float, out: &mut [u8]) {
     match float {
         Float::F32 => store_floats(values, out),
         Float::Bf16 => {
