@@ -70,7 +70,8 @@ fn draw(layout: &Layout, piece: &Piece, out: &mut [u8]) {
             // A matrix of floats is just its numbers, and is drawn many times faster than they are one by one.
             let float = layout.codecs.embeddings;
             let codec = if float == Float::Bf16 { Codec::Bf16 } else { Codec::F32 };
-            let shape = Shape { codec, rows: PANEL_ROWS, columns: out.len().div_ceil(PANEL_ROWS * float as usize) };
+            let shape =
+                Shape { codec, rows: PANEL_ROWS, columns: out.len().div_ceil(PANEL_ROWS * float as usize) };
             let mut matrix = vec![0; shape.bytes()];
             noise.fill(&mut matrix);
             scale_noise(shape, layout.config.embedding_scale.recip(), &mut matrix);

@@ -1,16 +1,19 @@
 //! The real models: Kimi's by their configs and tables of tensors, and Granite by its weights.
 
 use std::path::PathBuf;
-use std::{env, fs};
+use std::{env, fs, io};
 
+use half::bf16;
 use safetensors::Dtype;
+use safetensors::tensor::Metadata;
 use serde_json::json;
 use tempfile::tempdir;
-use wastenot_core::layout::{Part, Tensor};
+use wastenot_core::layout::{Part, Strip, Tensor};
 use wastenot_io::checkpoint::Folder;
 use wastenot_io::config::ModelConfig;
 use wastenot_io::convert::{Conversion, Settings};
 use wastenot_io::machine;
+use wastenot_io::source::Source;
 
 use crate::checkpoints::Virtual;
 use crate::convert::convert_from;
@@ -89,30 +92,87 @@ fn the_largest_tensors_of_k3_convert_in_little_memory() {
     assert!(peak_bytes < 2 << 30);
 }
 
+/// Granite with the gains of its norms set to one, so that the rotation factors are plain signs.
+struct FlatGains {
+    granite: Folder,
+    /// Where each norm starts in the only shard.
+    norms: Vec<u64>,
+}
+
+impl FlatGains {
+    fn new(granite: Folder) -> Self {
+        let read = |at, bytes| {
+            let mut buffer = vec![0; bytes];
+            granite.read_at("model.safetensors", at, &mut buffer).unwrap();
+            buffer
+        };
+        let header_bytes = usize::from_le_bytes(read(0, 8).try_into().unwrap());
+        let header: Metadata = serde_json::from_slice(&read(8, header_bytes)).unwrap();
+        let norms = header.tensors().into_iter().filter(|(name, _)| name.ends_with("norm.weight"));
+        Self {
+            norms: norms.map(|(_, info)| (8 + header_bytes + info.data_offsets.0) as u64).collect(),
+            granite,
+        }
+    }
+}
+
+impl Source for FlatGains {
+    fn location(&self) -> String {
+        self.granite.location()
+    }
+
+    fn len(&self, name: &str) -> io::Result<Option<u64>> {
+        self.granite.len(name)
+    }
+
+    fn read_at(&self, name: &str, offset_bytes: u64, buffer: &mut [u8]) -> io::Result<()> {
+        if self.norms.contains(&offset_bytes) {
+            buffer.as_chunks_mut().0.fill(bf16::ONE.to_le_bytes());
+            return Ok(());
+        }
+        self.granite.read_at(name, offset_bytes, buffer)
+    }
+}
+
 #[test]
 #[ignore = "needs WASTENOT_GRANITE_CHECKPOINT"]
-fn granites_weights_are_within_their_codecs_errors() {
-    let source = Folder::open(&folder_in("WASTENOT_GRANITE_CHECKPOINT")).unwrap();
-    let [exact, found] = [Settings::native(), Settings::default()].map(|settings| {
+fn on_granite_the_codecs_meet_their_targets_and_the_gains_help() {
+    let granite = Folder::open(&folder_in("WASTENOT_GRANITE_CHECKPOINT")).unwrap();
+    let converted = |source: &dyn Source, settings| {
         let out = tempdir().unwrap();
-        convert_from(&source, out.path(), &settings).unwrap();
-        Weights::open(out.path()).times(probes)
-    });
-    let error =
-        |parts: &[Part]| relative_error(&found, &exact, |tensor: &Tensor| parts.contains(&tensor.part));
-    let experts = error(&[Part::ExpertGate, Part::ExpertUp, Part::ExpertDown]);
-    let attention = error(&[Part::Query, Part::Key, Part::Value, Part::Output]);
-    println!("experts {experts:.4}, attention {attention:.4}, head {:.4}", error(&[Part::Head]));
-    for p in [
-        Part::ExpertGate,
-        Part::ExpertUp,
-        Part::ExpertDown,
-        Part::Query,
-        Part::Key,
-        Part::Value,
-        Part::Output,
-    ] {
-        println!("{p:?} {}", error(&[p]));
-    }
-    assert!(experts <= 0.153 && attention <= 0.082);
+        convert_from(source, out.path(), &settings).unwrap();
+        (Weights::open(out.path()), out)
+    };
+    let (native, _folder) = converted(&granite, Settings::native());
+    let (signs, _folder) = converted(&FlatGains::new(granite.clone()), Settings::default());
+    let (gains, _folder) = converted(&granite, Settings::default());
+
+    let norms = native.vectors();
+    let after_norm = |strip: &Strip| {
+        let part = match strip.tensor.part {
+            Part::Query | Part::Key | Part::Value => Part::MixerNorm,
+            Part::ExpertGate | Part::ExpertUp => Part::FeedForwardNorm,
+            _ => return probes(strip),
+        };
+        let norm = &norms[&Tensor { part, layer: strip.tensor.layer, expert: 0 }];
+        probes(strip).iter().map(|probe| probe.iter().zip(norm).map(|(x, gain)| x * gain).collect()).collect()
+    };
+    let kinds: [&[Part]; 2] = [
+        &[Part::ExpertGate, Part::ExpertUp, Part::ExpertDown],
+        &[Part::Query, Part::Key, Part::Value, Part::Output],
+    ];
+    let errors = |inputs: &dyn Fn(&Strip) -> Vec<Vec<f32>>| {
+        let exact = native.times(inputs);
+        [&signs, &gains].map(|weights| {
+            let found = weights.times(inputs);
+            kinds.map(|parts| relative_error(&found, &exact, |tensor| parts.contains(&tensor.part)))
+        })
+    };
+    let ([codec, plain], [without, with]) = (errors(&probes), errors(&after_norm));
+    println!("[experts, attention] on even inputs: signs {codec:.4?}, with gains {plain:.4?}");
+    println!(
+        "[experts, attention] on inputs scaled by their norm: signs {without:.4?}, with gains {with:.4?}"
+    );
+    assert!(codec[0] <= 0.153 && codec[1] <= 0.082);
+    assert!(with[0] < without[0] && with[1] < without[1]);
 }

@@ -62,30 +62,39 @@ impl Weights {
         real.flat_map(|row| out[row..].iter().step_by(rows).copied()).collect()
     }
 
-    /// Each matrix times the inputs that `inputs` gives for its width.
-    pub fn times(&self, inputs: impl Fn(usize) -> Vec<Vec<f32>>) -> HashMap<Tensor, Vec<f32>> {
-        let (mut by_width, mut products) = (HashMap::new(), HashMap::<_, Vec<f32>>::new());
+    /// Each matrix times the inputs that `inputs` gives for it.
+    pub fn times(&self, inputs: impl Fn(&Strip) -> Vec<Vec<f32>>) -> HashMap<Tensor, Vec<f32>> {
+        let mut products = HashMap::<_, Vec<f32>>::new();
         for piece in &self.pieces {
             if let Content::Strip(strip) = piece.content {
-                let inputs =
-                    by_width.entry(strip.shape.columns).or_insert_with(|| inputs(strip.shape.columns));
-                products.entry(strip.tensor).or_default().extend(self.products(piece, strip, inputs));
+                products.entry(strip.tensor).or_default().extend(self.products(
+                    piece,
+                    strip,
+                    &inputs(&strip),
+                ));
             }
         }
         products
     }
 
+    pub fn vectors(&self) -> HashMap<Tensor, Vec<f32>> {
+        let vector = |piece: &Piece| {
+            let Content::Vector(tensor) = piece.content else { return None };
+            Some((tensor, floats(&self.record(piece.record)[piece.offset_bytes..][..piece.bytes])))
+        };
+        self.pieces.iter().filter_map(vector).collect()
+    }
+
     /// Every matrix, row by row, and every vector.
     pub fn tensors(&self) -> HashMap<Tensor, Vec<f32>> {
-        let unit = |columns, at| (0..columns).map(|column| f32::from(column == at)).collect();
-        let mut tensors = self.times(|columns| (0..columns).map(|at| unit(columns, at)).collect());
-        for piece in &self.pieces {
-            if let Content::Vector(tensor) = piece.content {
-                tensors
-                    .insert(tensor, floats(&self.record(piece.record)[piece.offset_bytes..][..piece.bytes]));
-            }
-        }
-        tensors
+        let unit = |columns, at| {
+            let mut unit = vec![0.0; columns];
+            unit[at] = 1.0;
+            unit
+        };
+        let matrices =
+            self.times(|strip| (0..strip.shape.columns).map(|at| unit(strip.shape.columns, at)).collect());
+        matrices.into_iter().chain(self.vectors()).collect()
     }
 
     pub fn embeddings(&self) -> Vec<f32> {
@@ -102,8 +111,9 @@ impl Weights {
 }
 
 /// Vectors of ±1. A matrix keeps their length as it keeps that of its own rows, on average.
-pub fn probes(columns: usize) -> Vec<Vec<f32>> {
-    let mut random = fastrand::Rng::with_seed(1);
+pub fn probes(strip: &Strip) -> Vec<Vec<f32>> {
+    let mut random = fastrand::Rng::with_seed(strip.tensor.layer as u64);
+    let columns = strip.shape.columns;
     (0..16).map(|_| (0..columns).map(|_| if random.bool() { 1.0 } else { -1.0 }).collect()).collect()
 }
 
