@@ -17,6 +17,7 @@ pub mod host;
 pub mod layout;
 mod plan;
 mod run;
+mod sampler;
 mod sequence;
 mod store;
 
@@ -24,5 +25,6 @@ pub use engine::Engine;
 pub use error::Error;
 pub use plan::{Options, Plan, Sizes, Usage};
 pub use run::{IMAGE_ROW, Logits, Observer, Patches, Place, Route, Run};
+pub use sampler::{Candidate, Sampler, Sampling};
 pub use sequence::Sequence;
 pub use store::Counters;

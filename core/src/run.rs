@@ -91,6 +91,11 @@ pub trait Observer {
     fn layer_done(&mut self, _layer: usize, _hidden: Grid<'_>) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
+
+    /// The same for the vision tower, if the host passes it on from [`Engine::encode_image`](crate::Engine::encode_image).
+    fn tower_block_done(&mut self, _block: usize, _patches: Grid<'_>) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
 }
 
 impl<F: FnMut(Place, &[f32])> Observer for F {

@@ -22,6 +22,8 @@ pub use {
     settings::Settings,
 };
 
+/// The file of a checkpoint that says how images are prepared.
+pub const SETTINGS_FILE: &str = "preprocessor_config.json";
 /// The longest side of an image that is accepted, in pixels.
 pub const MAX_SIDE: usize = 65_535;
 /// The most pixels that an image may have: room for a 200-megapixel camera.

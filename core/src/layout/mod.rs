@@ -137,6 +137,11 @@ impl Layout {
         start..start + (self.config.moe_layers() * self.config.moe.experts) as u32
     }
 
+    /// The strips of the vision tower.
+    pub fn tower_records(&self) -> Range<u32> {
+        self.outline().tower_records
+    }
+
     /// What a record holds.
     pub fn kind_of(&self, RecordId(record): RecordId) -> RecordKind {
         let (experts, per_layer) = (self.expert_records(), self.config.moe.experts);

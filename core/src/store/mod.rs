@@ -33,6 +33,19 @@ pub struct Counters {
     pub bytes_read: u64,
 }
 
+impl Counters {
+    /// What has been added since an earlier reading.
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            expert_hits: self.expert_hits - earlier.expert_hits,
+            expert_misses: self.expert_misses - earlier.expert_misses,
+            guesses_read: self.guesses_read - earlier.guesses_read,
+            guesses_right: self.guesses_right - earlier.guesses_right,
+            bytes_read: self.bytes_read - earlier.bytes_read,
+        }
+    }
+}
+
 /// A record of small tensors. Its slot has the record's own number.
 #[derive(Clone, Copy, Default)]
 struct Vectors<'m> {

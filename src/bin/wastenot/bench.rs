@@ -1,0 +1,295 @@
+//! `bench`: prefill and decode apart, beside the limits of this machine's disk and RAM.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use serde::Deserialize;
+use serde_json::json;
+use wastenot::{Counters, Input, Logits, Model, Observer, Options, Place, Sampling, Step};
+use wastenot_core::config::Config;
+use wastenot_core::host::RecordId;
+use wastenot_core::{Candidate, Route, Sampler};
+use wastenot_io::machine;
+use wastenot_io::pool::Pool;
+use wastenot_io::readers::DEFAULT_THREADS_PER_DRIVE;
+
+use crate::describe::token_expert_bytes;
+use crate::prompt::read_text;
+use crate::report::{self, hit_rate, per_second, size};
+use crate::resources::{self, Resources};
+
+/// The eviction policy needs about this many tokens of a trace to learn it.
+const TRACE_WARM_UP: usize = 20;
+/// Some slots may never fill, so the warm-up ends here in any case.
+const LONGEST_WARM_UP: usize = 64;
+/// Several times any CPU's caches.
+const RAM_SAMPLE_BYTES: u64 = 1 << 30;
+const DISK_SAMPLE_BYTES: usize = 2 << 30;
+
+/// Measure prefill and decode, after a warm-up has filled the cache
+#[derive(Args)]
+#[command(after_help = "Example:\n  wastenot bench demo --prompt 512 -n 128")]
+pub struct Arguments {
+    /// A container's folder, or a model's name
+    model: String,
+    /// Random tokens in the prompt
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
+    prompt: u32,
+    /// Tokens to decode after it
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 32)]
+    tokens: u32,
+    /// Sequences that decode together, each from another point of the trace
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    sequences: usize,
+    /// Replay a routing trace: JSON lines whose `layers` list each layer's experts. It turns prefetch off
+    #[arg(long, value_name = "FILE")]
+    routes: Option<PathBuf>,
+    /// Keep exactly this many experts in memory
+    #[arg(long, value_name = "N")]
+    slots: Option<usize>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+#[derive(Deserialize)]
+struct TracedToken {
+    layers: Vec<Vec<u32>>,
+}
+
+fn read_trace(path: &Path, config: &Config) -> Result<Vec<TracedToken>> {
+    let (text, named) = (read_text(path)?, || path.display().to_string());
+    let mut trace: Vec<TracedToken> = serde_json::Deserializer::from_str(&text)
+        .into_iter()
+        .collect::<Result<_, _>>()
+        .with_context(named)?;
+    ensure!(!trace.is_empty(), "{} has no tokens", named());
+    let (layers, moe) = (config.moe_layers(), config.moe);
+    for (index, token) in trace.iter_mut().enumerate() {
+        token.layers.truncate(layers);
+        token.layers.iter_mut().for_each(|experts| experts.sort_unstable());
+        let fits = |experts: &Vec<u32>| {
+            experts.len() == moe.chosen
+                && experts.is_sorted_by(|a, b| a < b)
+                && experts.iter().all(|&expert| (expert as usize) < moe.experts)
+        };
+        ensure!(
+            token.layers.len() == layers && token.layers.iter().all(fits),
+            "{}: token {index} does not choose {} of {} experts in each of {layers} layers",
+            named(),
+            moe.chosen,
+            moe.experts
+        );
+    }
+    Ok(trace)
+}
+
+/// Replays the trace, and draws each sequence's next token as a reply would.
+struct Driver {
+    trace: Vec<TracedToken>,
+    /// The token of the trace that position 0 replays.
+    trace_start: usize,
+    dense_layers: usize,
+    sampler: Sampler,
+    logits: Vec<f32>,
+    candidates: Vec<Candidate>,
+    drawn: Vec<u32>,
+}
+
+impl Observer for Driver {
+    fn logits(&mut self, place: Place, logits: &[f32]) {
+        logits.clone_into(&mut self.logits);
+        self.drawn[place.sequence] = self.sampler.sample(&mut self.logits, &mut self.candidates);
+    }
+
+    fn routed(&mut self, layer: usize, place: Place, routes: &mut [Route]) {
+        let index = self.trace_start + place.position + place.sequence * self.trace.len() / self.drawn.len();
+        if let Some(index) = index.checked_rem(self.trace.len()) {
+            let experts = &self.trace[index].layers[layer - self.dense_layers];
+            routes.iter_mut().zip(experts).for_each(|(route, &expert)| route.expert = expert);
+        }
+    }
+}
+
+impl Driver {
+    /// One more token for each input.
+    fn decode(&mut self, model: &mut Model, inputs: &mut [Input]) -> Result<()> {
+        inputs.iter_mut().zip(&self.drawn).for_each(|(input, &token)| input.push(token));
+        let steps = inputs.iter().enumerate().map(|(sequence, input)| Step {
+            sequence,
+            input,
+            most: 1,
+            logits: Logits::Last,
+        });
+        Ok(model.advance(&steps.collect::<Vec<_>>(), self)?)
+    }
+
+    fn warm_up(&mut self, model: &mut Model) -> Result<()> {
+        model.preload()?;
+        let (slots, mut input) = (model.memory().engine.sizes().expert_slots, [Input::default()]);
+        let preloaded = slots == model.stored().layout.expert_records().len();
+        let least = if self.trace.is_empty() { 1 } else { TRACE_WARM_UP.min(self.trace.len() / 2) };
+        while input[0].len() < LONGEST_WARM_UP.min(model.context())
+            && (input[0].len() < least.max(1) || !preloaded && model.counters().expert_misses < slots as u64)
+        {
+            self.decode(model, &mut input)?;
+        }
+        self.trace_start = input[0].len();
+        model.reset(0);
+        Ok(())
+    }
+}
+
+struct Phase {
+    time: Duration,
+    disk_wait: Duration,
+    counters: Counters,
+}
+
+impl Phase {
+    fn of(model: &mut Model, work: impl FnOnce(&mut Model) -> Result<()>) -> Result<Self> {
+        let (counters, disk_wait, started) = (model.counters(), model.disk_wait(), Instant::now());
+        work(model)?;
+        Ok(Self {
+            time: started.elapsed(),
+            disk_wait: model.disk_wait() - disk_wait,
+            counters: model.counters().since(counters),
+        })
+    }
+
+    fn split(&self) -> String {
+        format!(
+            "{:.2} s computing, {:.2} s waiting for the disk",
+            (self.time - self.disk_wait).as_secs_f64(),
+            self.disk_wait.as_secs_f64()
+        )
+    }
+}
+
+/// Bytes a second from the disk, on experts spread over the model, and from RAM.
+fn machine_rates(model: Model, options: &Options) -> Result<(f64, f64)> {
+    let (files, layout, budget_bytes) =
+        (model.files().clone(), model.stored().layout, model.memory().budget_bytes);
+    // The samples take the model's place in the budget.
+    drop(model);
+    let experts = layout.expert_records();
+    let step = experts.len().div_ceil(DISK_SAMPLE_BYTES / layout.expert_bytes() + 1).max(1);
+    let sample: Vec<_> =
+        experts.step_by(step).map(|record| (RecordId(record), layout.expert_bytes())).collect();
+    let disk = machine::record_read_rate(files, DEFAULT_THREADS_PER_DRIVE, &sample)?;
+    let pool = Pool::on_cpus(options.thread_count(), &options.cpus)?;
+    Ok((disk, machine::ram_read_rate(&pool, RAM_SAMPLE_BYTES.min(budget_bytes / 2) as usize)?))
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (prompt, steps, sequences) =
+        (arguments.prompt as usize, arguments.tokens as usize, arguments.sequences);
+    let mut options = Options { sequences, expert_slots: arguments.slots, ..arguments.resources.options()? };
+    options.context = arguments.resources.ctx.unwrap_or(options.context.max(prompt + steps));
+    // The model's own router knows nothing of a trace's choices.
+    options.prefetch &= arguments.routes.is_none();
+    ensure!(
+        prompt + steps <= options.context,
+        "{} tokens do not fit in a context of {}",
+        prompt + steps,
+        options.context
+    );
+    let mut model = resources::open(&arguments.model, &options)?;
+    let (layout, memory, isa, direct_io) =
+        (model.stored().layout, *model.memory(), model.isa(), model.files().is_direct());
+    let config = &layout.config;
+
+    let mut driver = Driver {
+        trace: arguments.routes.map_or(Ok(Vec::new()), |path| read_trace(&path, config))?,
+        trace_start: 0,
+        dense_layers: config.dense_layers,
+        sampler: Sampler::new(Sampling { temperature: 1.0, ..Sampling::GREEDY }, 0, isa),
+        logits: Vec::new(),
+        candidates: vec![Candidate::default(); config.vocabulary],
+        drawn: vec![0; sequences],
+    };
+    driver.warm_up(&mut model)?;
+    let scattered = |index: usize| {
+        ((index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32 % config.vocabulary as u32
+    };
+    let mut inputs: Vec<Input> = (0..sequences)
+        .map(|n| (n * prompt..(n + 1) * prompt).map(scattered).collect::<Vec<_>>().into())
+        .collect();
+    let prefill = Phase::of(&mut model, |model| {
+        Ok(inputs
+            .iter()
+            .enumerate()
+            .try_for_each(|(sequence, input)| model.feed(sequence, input, Logits::Last, &mut driver))?)
+    })?;
+    let decode =
+        Phase::of(&mut model, |model| (0..steps).try_for_each(|_| driver.decode(model, &mut inputs)))?;
+    let peak_bytes = machine::peak_resident_memory()?;
+    let (disk_rate, ram_rate) = machine_rates(model, &options)?;
+
+    let (tokens, counters, usage) = (steps * sequences, decode.counters, memory.engine.usage());
+    let (prefill_rate, rate) =
+        (per_second(prompt * sequences, prefill.time), per_second(tokens, decode.time));
+    let bytes_per_token = counters.bytes_read / tokens.max(1) as u64;
+    let weight_bytes = (usage.trunk + usage.streamed_trunk) / sequences as u64 + token_expert_bytes(&layout);
+    let (disk_share, ram_share) =
+        (bytes_per_token as f64 * rate / disk_rate, weight_bytes as f64 * rate / ram_rate);
+    let json = json!({
+        "prompt_tokens": prompt * sequences, "prefill_tok_per_s": prefill_rate, "prefill_s": prefill.time.as_secs_f64(),
+        "prefill_disk_wait_s": prefill.disk_wait.as_secs_f64(), "prefill_bytes_read": prefill.counters.bytes_read,
+        "tokens": tokens, "tok_per_s": rate, "decode_s": decode.time.as_secs_f64(), "decode_disk_wait_s": decode.disk_wait.as_secs_f64(),
+        "hit_rate": hit_rate(counters), "experts_hit": counters.expert_hits, "experts_missed": counters.expert_misses,
+        "experts_prefetched": counters.guesses_read, "prefetches_right": counters.guesses_right,
+        "bytes_read": counters.bytes_read, "bytes_per_token": bytes_per_token, "weight_bytes_per_token": weight_bytes,
+        "disk_bytes_per_s": disk_rate, "ram_bytes_per_s": ram_rate, "share_of_disk_rate": disk_share, "share_of_ram_rate": ram_share,
+        "slots": memory.engine.sizes().expert_slots, "budget_bytes": memory.budget_bytes, "peak_resident_bytes": peak_bytes,
+        "threads": options.thread_count(), "isa": isa.set().name(), "direct_io": direct_io,
+    });
+    report::print(
+        arguments.json,
+        json,
+        &[
+            ("prefill", format!("{prefill_rate:.2} tokens/s: {}", prefill.split())),
+            ("decode", format!("{rate:.2} tokens/s: {}", decode.split())),
+            (
+                "experts",
+                format!(
+                    "{:.1}% hits in {} slots",
+                    100.0 * hit_rate(counters),
+                    memory.engine.sizes().expert_slots
+                ),
+            ),
+            (
+                "disk",
+                format!(
+                    "{} a token, {:.0}% of its {:.2} GB/s",
+                    size(bytes_per_token),
+                    100.0 * disk_share,
+                    disk_rate / 1e9
+                ),
+            ),
+            (
+                "RAM",
+                format!(
+                    "{} of weights a token, {:.0}% of its {:.1} GB/s",
+                    size(weight_bytes),
+                    100.0 * ram_share,
+                    ram_rate / 1e9
+                ),
+            ),
+            ("memory", format!("{} at most, of a budget of {}", size(peak_bytes), size(memory.budget_bytes))),
+            (
+                "run with",
+                format!(
+                    "{} threads, {}, {} reads",
+                    options.thread_count(),
+                    isa.set().name(),
+                    if direct_io { "direct" } else { "cached" }
+                ),
+            ),
+        ],
+    )
+}

@@ -1,0 +1,195 @@
+//! `plan` and `info`: what a model is and what it would need, without reading its weights.
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+use wastenot::{Error, ImageLimits, MemoryPlan, Options};
+use wastenot_core::layout::{Content, Layout, Part};
+use wastenot_io::config::ModelConfig;
+use wastenot_io::convert::{Settings, StoredModel, disk_bytes};
+use wastenot_io::{machine, model_files};
+
+use crate::locate::locate;
+use crate::report::{self, size};
+use crate::resources::Resources;
+
+/// Show how a model would use memory and disk; k3 and kimi-linear need no download
+#[derive(Args)]
+#[command(after_help = "Example:\n  wastenot plan k3 --budget 32G")]
+pub struct PlanArguments {
+    /// A container's folder, or a model's name
+    model: String,
+    /// Plan for images too
+    #[arg(long, visible_alias = "vision")]
+    images: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+/// Show a model's architecture, size and codecs
+#[derive(Args)]
+#[command(after_help = "Example:\n  wastenot info demo")]
+pub struct InfoArguments {
+    /// A container's folder, or a model's name
+    model: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+/// The model on disk, or else the preset of that name as it would be converted.
+fn stored_model(name: &str) -> Result<StoredModel> {
+    match (locate(name), ModelConfig::preset(name)) {
+        (Ok(folder), preset) if preset.is_none() || folder.exists() => {
+            Ok(model_files::open(&folder, true)?.0)
+        }
+        (_, Some(config)) => Ok(StoredModel { layout: Settings::default().expected_layout(&config), config }),
+        (located, None) => Err(located.expect_err("the first arm takes the rest")),
+    }
+}
+
+/// The plan for the budget. On a machine that is too small, that of the floor still says what is missing.
+fn plan_or_floor(layout: &Layout, options: &Options) -> Result<MemoryPlan> {
+    match MemoryPlan::new(layout, options) {
+        Err(error @ Error::BelowFloor { automatic: true, .. }) => {
+            report::note(error);
+            Ok(MemoryPlan::floor(layout, options)?)
+        }
+        plan => Ok(plan?),
+    }
+}
+
+/// The bytes of routed experts that one token uses.
+pub fn token_expert_bytes(layout: &Layout) -> u64 {
+    (layout.config.moe_layers() * layout.config.moe.chosen) as u64 * layout.expert_bytes() as u64
+}
+
+pub fn plan(arguments: PlanArguments) -> Result<()> {
+    let layout = stored_model(&arguments.model)?.layout;
+    let options =
+        Options { images: arguments.images.then(ImageLimits::default), ..arguments.resources.options()? };
+    let (memory, floor) = (plan_or_floor(&layout, &options)?, MemoryPlan::floor(&layout, &options)?);
+    let (usage, sizes, experts) =
+        (memory.engine.usage(), memory.engine.sizes(), layout.expert_records().len());
+    let (trunk_bytes, expert_bytes, disk) =
+        (usage.trunk + usage.streamed_trunk, token_expert_bytes(&layout), disk_bytes(&layout, None));
+    let trunk_share = usage.trunk as f64 / trunk_bytes as f64;
+    let bytes_per_token = usage.streamed_trunk + if sizes.expert_slots < experts { expert_bytes } else { 0 };
+
+    // The whole trunk and one token's experts: from here on, more memory only raises the hit rate.
+    let one_token = Some((layout.config.moe_layers() * layout.config.moe.chosen).max(1));
+    let recommended = MemoryPlan::new(
+        &layout,
+        &Options { budget_bytes: Some(u64::MAX / 2), expert_slots: one_token, ..options.clone() },
+    )?;
+    let recommended = (recommended.total_bytes() - recommended.engine.usage().embeddings
+        + usage.embeddings.min(1 << 21))
+    .max(floor.floor_bytes);
+
+    let json = json!({
+        "ctx": options.context, "floor_bytes": memory.floor_bytes, "recommended_bytes": recommended,
+        "budget_bytes": memory.budget_bytes, "total_bytes": memory.total_bytes(), "host_bytes": memory.host_bytes,
+        "state_bytes": usage.state, "scratch_bytes": usage.scratch, "trunk_bytes": trunk_bytes,
+        "resident_trunk_bytes": usage.trunk, "trunk_share": trunk_share, "ring_bytes": usage.ring,
+        "slots": sizes.expert_slots, "experts": experts, "expert_bytes": layout.expert_bytes(),
+        "expert_cache_bytes": usage.experts, "min_expert_cache": floor.engine.usage().experts,
+        "embedding_cache_bytes": usage.embeddings, "chunk_tokens": sizes.chunk_rows,
+        "working_set_bytes": expert_bytes, "bytes_per_token": bytes_per_token, "disk_bytes": disk,
+        "physical_ram_bytes": machine::physical_memory()?, "usable_ram_bytes": machine::available_memory()?,
+    });
+    report::print(
+        arguments.json,
+        json,
+        &[
+            ("floor", format!("{} at a context of {}", size(memory.floor_bytes), options.context)),
+            ("recommended", format!("{}: the whole trunk, and one token's experts", size(recommended))),
+            (
+                "budget",
+                format!("{}, of which {} is used:", size(memory.budget_bytes), size(memory.total_bytes())),
+            ),
+            (
+                "  trunk",
+                format!("{}, {:.0}% of {}", size(usage.trunk), 100.0 * trunk_share, size(trunk_bytes)),
+            ),
+            ("  experts", format!("{}, {} of {experts}", size(usage.experts), sizes.expert_slots)),
+            ("  state", size(usage.state)),
+            (
+                "  scratch",
+                format!("{}, for {} tokens of a prompt at once", size(usage.scratch), sizes.chunk_rows),
+            ),
+            ("  the rest", size(usage.ring + usage.embeddings + memory.host_bytes)),
+            ("read per token", format!("at most {}", size(bytes_per_token))),
+            ("disk", size(disk)),
+        ],
+    )
+}
+
+/// All weights of the decoder's matrices and embeddings, and those that one token multiplies.
+fn parameters(layout: &Layout) -> (u64, u64) {
+    let (config, tower, mut routed, mut trunk) = (&layout.config, layout.tower_records(), 0, 0);
+    layout.pieces(&mut |piece| match piece.content {
+        Content::Strip(strip) if strip.first_row == 0 && !tower.contains(&piece.record.0) => {
+            let weights = (strip.blocks * strip.block_rows) as u64 * strip.shape.columns as u64;
+            let is_routed = matches!(strip.tensor.part, Part::ExpertGate | Part::ExpertUp | Part::ExpertDown);
+            *(if is_routed { &mut routed } else { &mut trunk }) += weights;
+        }
+        _ => {}
+    });
+    let embeddings = config.vocabulary as u64 * config.hidden as u64;
+    (routed + trunk + embeddings, trunk + routed / config.moe.experts as u64 * config.moe.chosen as u64)
+}
+
+pub fn info(arguments: InfoArguments) -> Result<()> {
+    let StoredModel { config: published, layout } = stored_model(&arguments.model)?;
+    let (config, options) = (&layout.config, arguments.resources.options()?);
+    let ((total, active), memory) = (parameters(&layout), plan_or_floor(&layout, &options)?);
+    let (architecture, codecs) = (published.json()["model_type"].as_str().unwrap_or_default(), layout.codecs);
+    let quantization =
+        format!("experts {:?}, trunk {:?}, head {:?}", codecs.experts, codecs.trunk, codecs.head)
+            .to_lowercase();
+    let json = json!({
+        "engine": concat!("wastenot ", env!("CARGO_PKG_VERSION")), "arch": architecture, "layers": config.layers,
+        "experts": config.moe.experts, "top_k": config.moe.chosen, "hidden": config.hidden, "vocab": config.vocabulary,
+        "max_ctx": published.max_context, "vision": config.vision.is_some(), "params_total": total, "params_active": active,
+        "quantization": quantization, "expert_cache_bytes": memory.engine.usage().experts, "isa": options.isa()?.set().name(),
+    });
+    report::print(
+        arguments.json,
+        json,
+        &[
+            (
+                "architecture",
+                format!("{architecture}{}", if config.vision.is_some() { ", with vision" } else { "" }),
+            ),
+            (
+                "layers",
+                format!("{} of width {}, {} of them KDA", config.layers, config.hidden, config.kda_layers()),
+            ),
+            (
+                "experts",
+                format!(
+                    "{} of {} in each of {} layers",
+                    config.moe.chosen,
+                    config.moe.experts,
+                    config.moe_layers()
+                ),
+            ),
+            ("vocabulary", config.vocabulary.to_string()),
+            (
+                "weights",
+                format!(
+                    "{:.3} billion, {:.3} billion for each token",
+                    total as f64 / 1e9,
+                    active as f64 / 1e9
+                ),
+            ),
+            ("codecs", quantization),
+            ("kernels", options.isa()?.set().name().into()),
+        ],
+    )
+}

@@ -1,0 +1,136 @@
+//! `eval`: the logits of a prompt.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use indicatif::ProgressBar;
+use serde_json::json;
+use wastenot::{Input, Logits, Model, Observer, Place};
+use wastenot_simd::Grid;
+
+use crate::prompt::{ImageFlags, TextFlags};
+use crate::report;
+use crate::resources::{self, Resources};
+
+/// Show the likeliest next tokens, or write the logits of every position
+///
+/// The text is taken as it is, without the chat format. Images take the places of the model's placeholder
+/// tokens in --ids, and go before a text.
+#[derive(Args)]
+#[command(after_help = "Example:\n  wastenot eval demo \"The capital of Italy is\"")]
+pub struct Arguments {
+    /// A container's folder, or a model's name
+    model: String,
+    #[command(flatten)]
+    text: TextFlags,
+    /// Token ids instead of a text, such as 1,2,3
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["prompt", "file"])]
+    ids: Vec<u32>,
+    /// Write every position's logits to this file, as little-endian f32
+    #[arg(long, value_name = "FILE")]
+    logits: Option<PathBuf>,
+    /// How many tokens to show
+    #[arg(long, visible_alias = "top-k", value_name = "N", default_value_t = 10)]
+    top: usize,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Show no progress
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    images: ImageFlags,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let text = if arguments.ids.is_empty() { arguments.text.read_as_seen()? } else { String::new() };
+    let mut options = arguments.resources.options()?;
+    let files = arguments.images.read(&text, &mut options)?;
+    let mut model = resources::open(&arguments.model, &options)?;
+    let prompter = model.prompter().clone();
+    let input = if arguments.ids.is_empty() {
+        prompter.raw(&text, &files)?
+    } else {
+        prompter.splice(arguments.ids, &files)?
+    };
+    model.check(&input)?;
+
+    let named = || arguments.logits.as_ref().map_or(String::new(), |path| path.display().to_string());
+    let mut file =
+        arguments.logits.as_ref().map(File::create).transpose().with_context(named)?.map(BufWriter::new);
+    let (wanted, mut last) = (if file.is_some() { Logits::All } else { Logits::Last }, Vec::new());
+    each_position(&mut model, &input, wanted, arguments.quiet, |_, logits| {
+        logits.clone_into(&mut last);
+        file.as_mut().map_or(Ok(()), |file| file.write_all(bytemuck::cast_slice(logits))).with_context(named)
+    })?;
+    file.as_mut().map_or(Ok(()), Write::flush).with_context(named)?;
+
+    let log_total = log_sum_exp(&last);
+    let mut ids: Vec<usize> = (0..last.len()).collect();
+    ids.sort_by(|&a, &b| last[b].total_cmp(&last[a]));
+    let top = ids.into_iter().take(arguments.top).map(|id| {
+        let text = prompter.format().ok().map(|format| format.tokenizer().decode(&[id as u32]));
+        (id, last[id], (f64::from(last[id]) - log_total).exp(), text)
+    });
+    let mut out = io::stdout().lock();
+    if arguments.json {
+        let top: Vec<_> = top
+            .map(|(id, logit, prob, text)| json!({ "id": id, "logit": logit, "prob": prob, "text": text }))
+            .collect();
+        writeln!(out, "{}", json!({ "prompt_tokens": input.len(), "vocab": last.len(), "top": top }))?;
+    } else {
+        for (id, logit, probability, text) in top {
+            let text = text.map_or(String::new(), |text| format!("  {text:?}"));
+            writeln!(out, "{id:7} {logit:9.4} {:6.2}%{text}", 100.0 * probability)?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+pub fn log_sum_exp(logits: &[f32]) -> f64 {
+    let largest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
+    largest + logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum::<f64>().ln()
+}
+
+/// Runs `input` under a progress bar, and hands each wanted position's logits to `consume`.
+pub fn each_position(
+    model: &mut Model,
+    input: &Input,
+    wanted: Logits,
+    quiet: bool,
+    consume: impl FnMut(usize, &[f32]) -> Result<()>,
+) -> Result<()> {
+    let (bar, layers) = (report::prompt_bar(input.len(), quiet), model.stored().layout.config.layers);
+    let mut watch = Watch { consume, consumed: Ok(()), bar, layers, row_layers: 0 };
+    let outcome = model.feed(0, input, wanted, &mut watch);
+    watch.consumed?;
+    Ok(outcome?)
+}
+
+struct Watch<F> {
+    consume: F,
+    consumed: Result<()>,
+    bar: ProgressBar,
+    layers: usize,
+    row_layers: usize,
+}
+
+impl<F: FnMut(usize, &[f32]) -> Result<()>> Observer for Watch<F> {
+    fn logits(&mut self, place: Place, logits: &[f32]) {
+        if self.consumed.is_ok() {
+            self.consumed = (self.consume)(place.position, logits);
+        }
+    }
+
+    fn layer_done(&mut self, _: usize, hidden: Grid<'_>) -> ControlFlow<()> {
+        self.row_layers += hidden.rows();
+        self.bar.set_position((self.row_layers / self.layers) as u64);
+        if self.consumed.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+}

@@ -1,0 +1,61 @@
+//! The command line. Results go to stdout; progress and statistics go to stderr.
+
+mod bench;
+mod compare;
+mod describe;
+mod eval;
+mod locate;
+mod prompt;
+mod report;
+mod resources;
+mod run;
+mod sampling;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs Mixture-of-Experts models far larger than RAM.
+#[derive(Parser)]
+#[command(version, after_help = "Example:\n  wastenot run demo \"What is the capital of Italy?\"")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Arguments),
+    Eval(eval::Arguments),
+    Compare(compare::Arguments),
+    Bench(bench::Arguments),
+    Plan(describe::PlanArguments),
+    Info(describe::InfoArguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(arguments) => run::run(arguments),
+        Command::Eval(arguments) => eval::run(arguments),
+        Command::Compare(arguments) => compare::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
+        Command::Plan(arguments) => describe::plan(arguments),
+        Command::Info(arguments) => describe::info(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the output has all that they wanted.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            report::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The budget of the whole process: the engine's plan, and a reserve for everything around it.
+
+use wastenot_core::layout::Layout;
+use wastenot_core::{Candidate, Plan};
+use wastenot_io::{RECORD_ALIGN, machine};
+
+use super::{Options, images};
+use crate::Error;
+
+/// The program, its tokenizer, the readers' stacks, and the huge page that may end the engine's memory.
+const PROCESS_BYTES: u64 = 40 << 20;
+/// The stack that the kernels touch.
+const THREAD_BYTES: u64 = 256 << 10;
+/// A record's entry in the index, while it is being loaded.
+const INDEX_ENTRY_BYTES: u64 = 64;
+/// A position's text and its tokens, in the prompt and in the sequence's history.
+const POSITION_BYTES: u64 = 64;
+/// The automatic budget leaves one part in this many free, since a cache that pages is worse than none.
+const HEADROOM_SHARE: u64 = 8;
+
+/// How a model would use memory.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryPlan {
+    /// The engine's part.
+    pub engine: Plan,
+    /// What the rest of the process may need.
+    pub host_bytes: u64,
+    /// The smallest budget that works with these options.
+    pub floor_bytes: u64,
+    /// The budget in force.
+    pub budget_bytes: u64,
+}
+
+impl MemoryPlan {
+    /// Plans without reading any weights.
+    pub fn new(layout: &Layout, options: &Options) -> Result<Self, Error> {
+        let floor = Self::floor(layout, options)?;
+        let (budget_bytes, automatic) = match options.budget_bytes {
+            Some(bytes) => (bytes, false),
+            None => {
+                let available = machine::available_memory()?;
+                ((available - available / HEADROOM_SHARE).max(floor.floor_bytes.min(available)), true)
+            }
+        };
+        match Plan::within(*layout, *floor.engine.options(), budget_bytes.saturating_sub(floor.host_bytes)) {
+            Ok(engine) => Ok(Self { engine, budget_bytes, ..floor }),
+            Err(_) => Err(Error::BelowFloor {
+                floor_bytes: floor.floor_bytes,
+                budget_bytes,
+                context: options.context,
+                automatic,
+            }),
+        }
+    }
+
+    /// The plan at the smallest budget that works, whatever budget `options` has.
+    pub fn floor(layout: &Layout, options: &Options) -> Result<Self, Error> {
+        options.check()?;
+        let (config, defaults) = (&layout.config, wastenot_core::Options::new(options.context));
+        let limits = options.images.filter(|_| config.vision.is_some());
+        let engine = Plan::floor(
+            *layout,
+            wastenot_core::Options {
+                sequences: options.sequences,
+                threads: options.thread_count(),
+                exact: options.exact,
+                image_patches: limits.map_or(0, |limits| images::most_patches(limits, options.context)),
+                expert_slots: options.expert_slots,
+                guesses: if options.prefetch { defaults.guesses } else { 0 },
+                read_align: RECORD_ALIGN,
+                ..defaults
+            },
+        );
+        let sequence_bytes = (config.vocabulary * (2 * size_of::<f32>() + size_of::<Candidate>())) as u64
+            + options.context as u64 * POSITION_BYTES;
+        let host_bytes = [
+            PROCESS_BYTES,
+            options.thread_count() as u64 * THREAD_BYTES,
+            layout.records() as u64 * INDEX_ENTRY_BYTES,
+            options.sequences as u64 * sequence_bytes,
+            limits.map_or(0, |limits| images::host_bytes(limits, config, options)),
+            options.reserved_bytes,
+        ]
+        .into_iter()
+        .fold(0, u64::saturating_add);
+        let floor_bytes = engine.usage().total.saturating_add(host_bytes);
+        Ok(Self { engine, host_bytes, floor_bytes, budget_bytes: floor_bytes })
+    }
+
+    /// The most memory that the process will use. It is below the budget if the whole model fits.
+    pub fn total_bytes(&self) -> u64 {
+        self.engine.usage().total + self.host_bytes
+    }
+}

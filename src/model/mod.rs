@@ -1,0 +1,107 @@
+//! An open model: its engine, its files, and what each of its sequences holds.
+
+mod advance;
+mod generate;
+mod images;
+mod input;
+mod memory;
+mod options;
+mod prompter;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use wastenot_core::Counters;
+use wastenot_io::convert::StoredModel;
+use wastenot_io::model_files::{self, ModelFiles};
+use wastenot_io::pool::Pool;
+use wastenot_io::runner::Runner;
+use wastenot_simd::Isa;
+
+use crate::Error;
+use advance::Held;
+pub use advance::Step;
+pub use generate::{Ending, Generation, Listener, Token};
+pub use input::Input;
+pub use memory::MemoryPlan;
+pub use options::{ImageLimits, Options};
+pub use prompter::Prompter;
+
+/// A model, ready to run. Models share nothing, so several can be open at once.
+pub struct Model {
+    runner: Runner,
+    isa: Isa,
+    memory: MemoryPlan,
+    stored: StoredModel,
+    files: Arc<dyn ModelFiles>,
+    prompter: Arc<Prompter>,
+    sequences: Vec<Held>,
+}
+
+impl Model {
+    /// Opens the container in `folder`. Weights are read as they are first needed.
+    pub fn open(folder: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
+        let (stored, files) = model_files::open(folder.as_ref(), options.direct_io)?;
+        let (memory, isa) = (MemoryPlan::new(&stored.layout, options)?, options.isa()?);
+        let prompter = Arc::new(Prompter::load(&stored, &|name| files.side_file(name), options)?);
+        let pool = Pool::on_cpus(memory.engine.options().threads, &options.cpus)?;
+        let runner = Runner::new(files.clone(), &memory.engine, isa, pool)?;
+        let sequences = (0..options.sequences).map(|_| Held::default()).collect();
+        Ok(Self { runner, isa, memory, stored, files, prompter, sequences })
+    }
+
+    /// Makes this model's inputs.
+    pub fn prompter(&self) -> &Arc<Prompter> {
+        &self.prompter
+    }
+
+    /// Its config and codecs.
+    pub fn stored(&self) -> &StoredModel {
+        &self.stored
+    }
+
+    /// Its files.
+    pub fn files(&self) -> &Arc<dyn ModelFiles> {
+        &self.files
+    }
+
+    /// How it uses memory.
+    pub fn memory(&self) -> &MemoryPlan {
+        &self.memory
+    }
+
+    /// The instruction set of its kernels.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The most positions in a sequence.
+    pub fn context(&self) -> usize {
+        self.memory.engine.options().context
+    }
+
+    /// Hits, misses and bytes read since it was opened.
+    pub fn counters(&self) -> Counters {
+        self.runner.engine().counters()
+    }
+
+    /// The time that it has waited for the disk since it was opened.
+    pub fn disk_wait(&self) -> Duration {
+        self.runner.blocked()
+    }
+
+    /// Reads all that has a place of its own in memory, so that no later token waits for it.
+    pub fn preload(&mut self) -> Result<(), Error> {
+        self.runner.preload().map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: wastenot_core::Error) -> Error {
+        match error {
+            wastenot_core::Error::Read { record, kind, cause } => {
+                Error::Read(format!("{} ({kind})", self.files.explain(record, cause)))
+            }
+            other => Error::Engine(other),
+        }
+    }
+}
