@@ -1,11 +1,12 @@
 //! What can go wrong between opening a model and its last token.
 
 use std::io;
+use std::path::PathBuf;
 
 use wastenot_io::convert::ConvertError;
 
 use crate::image::ImageError;
-use crate::text;
+use crate::{StateError, text};
 
 /// Why a model could not be opened or run. Each message names its cause.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +47,14 @@ pub enum Error {
     /// An image cannot be used.
     #[error(transparent)]
     Image(#[from] ImageError),
+    /// A state file could not be written, or was refused.
+    #[error("{}: {problem}", .path.display())]
+    State {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        problem: StateError,
+    },
     /// The system refused memory or threads, or a file could not be read or written.
     #[error(transparent)]
     System(#[from] io::Error),

@@ -29,7 +29,8 @@ pub mod text;
 
 pub use error::Error;
 pub use model::{
-    Ending, Generation, ImageLimits, Input, Listener, MemoryPlan, Model, Options, Prompter, Step, Token,
+    Ending, Generation, ImageLimits, Input, Listener, MemoryPlan, Model, Options, Prompter, Saved, Snapshot,
+    StateError, Step, Token,
 };
 pub use wastenot_core::{Counters, Logits, Observer, Place, Sampling};
 pub use wastenot_simd::InstructionSet;

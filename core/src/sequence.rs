@@ -11,6 +11,10 @@ pub(crate) fn kda_head_len(kda: &Kda) -> usize {
     state_len(kda.head_width) + (3 * (kda.taps - 1) * kda.head_width).next_multiple_of(16)
 }
 
+fn kda_layer_len(config: &Config) -> usize {
+    config.kda.map_or(0, |kda| kda.heads * kda_head_len(&kda))
+}
+
 /// An attention cache is `[block of positions][layer][head]`, so that a prefix of the sequence is a prefix
 /// of the bytes, and the pages of unused context are never touched.
 #[derive(Clone, Copy, Debug)]
@@ -68,8 +72,7 @@ impl<'m> Sequence<'m> {
             context,
         });
         for index in 0..options.sequences {
-            let recurrent =
-                arena.take(config.kda_layers(), config.kda.map_or(0, |kda| kda.heads * kda_head_len(&kda)));
+            let recurrent = arena.take(config.kda_layers(), kda_layer_len(config));
             let cache = cache_layout.carve(arena, context);
             if let Some(sequence) = sequences.get_mut(index) {
                 (sequence.recurrent, sequence.cache) = (recurrent, cache);
@@ -97,6 +100,13 @@ impl<'m> Sequence<'m> {
     pub fn state_bytes(&self, len: usize) -> [usize; 2] {
         let recurrent = if len == 0 { 0 } else { size_of_val(self.recurrent) };
         [recurrent, len.div_ceil(BLOCK_POSITIONS) * self.cache_layout.block_stride()]
+    }
+
+    /// [`Self::state_bytes`] before there is an engine.
+    pub fn planned_bytes(config: &Config, exact: bool, len: usize) -> [u64; 2] {
+        let recurrent = if len == 0 { 0 } else { config.kda_layers() as u64 * kda_layer_len(config) as u64 };
+        let block_stride = CacheLayout::of_decoder(config, exact).block_stride() as u64;
+        [4 * recurrent, block_stride.saturating_mul(len.div_ceil(BLOCK_POSITIONS) as u64)]
     }
 
     /// The recurrent state, which every position overwrites, and the cache, to which positions only add.

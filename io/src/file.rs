@@ -129,12 +129,20 @@ pub fn free_space(path: impl AsRef<Path>) -> io::Result<u64> {
 
 /// Gives `path` these contents. After a crash or a power cut it holds either all of them or what it held before.
 pub fn replace(path: impl AsRef<Path>, contents: &[u8]) -> io::Result<()> {
+    replace_with(path, |file| file.write_all(contents))
+}
+
+/// [`replace`] with the contents that `write` gives.
+pub fn replace_with(
+    path: impl AsRef<Path>,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
     static DRAFTS: AtomicU64 = AtomicU64::new(0);
     let path = path::absolute(path)?;
     let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
     let draft = path.with_added_extension(format!("{}-{number}.tmp", process::id()));
     let written = File::create(&draft).and_then(|mut file| {
-        file.write_all(contents)?;
+        write(&mut file)?;
         file.sync_all()
     });
     written.and_then(|()| os::rename_durably(&draft, &path)).inspect_err(|_| {

@@ -62,6 +62,15 @@ impl Input {
         self.tokens.starts_with(&prefix.tokens) && self.images.starts_with(&prefix.images)
     }
 
+    /// How many positions at the start are the same in both inputs, images included.
+    pub fn shared_len(&self, other: &Self) -> usize {
+        let tokens =
+            self.tokens.iter().zip(&other.tokens).take_while(|(ours, theirs)| ours == theirs).count();
+        let differing = self.images.iter().zip(&other.images).find(|(ours, theirs)| ours != theirs);
+        differing
+            .map_or(tokens, |(ours, theirs)| tokens.min(ours.positions.start).min(theirs.positions.start))
+    }
+
     /// Grows this prefix of `whole` to `len` positions.
     pub(crate) fn extend_from(&mut self, whole: &Self, len: usize) {
         self.tokens.extend_from_slice(&whole.tokens[self.len()..len]);

@@ -7,6 +7,8 @@ mod input;
 mod memory;
 mod options;
 mod prompter;
+mod state;
+mod state_file;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -27,6 +29,9 @@ pub use input::Input;
 pub use memory::MemoryPlan;
 pub use options::{ImageLimits, Options};
 pub use prompter::Prompter;
+use state::Origin;
+pub use state::Snapshot;
+pub use state_file::{Saved, StateError};
 
 /// A model, ready to run. Models share nothing, so several can be open at once.
 pub struct Model {
@@ -37,6 +42,7 @@ pub struct Model {
     files: Arc<dyn ModelFiles>,
     prompter: Arc<Prompter>,
     sequences: Vec<Held>,
+    origin: Origin,
 }
 
 impl Model {
@@ -48,7 +54,9 @@ impl Model {
         let pool = Pool::on_cpus(memory.engine.options().threads, &options.cpus)?;
         let runner = Runner::new(files.clone(), &memory.engine, isa, pool)?;
         let sequences = (0..options.sequences).map(|_| Held::default()).collect();
-        Ok(Self { runner, isa, memory, stored, files, prompter, sequences })
+        let config_crc32 = crc32fast::hash(stored.config.json().to_string().as_bytes());
+        let origin = Origin { fingerprint: files.fingerprint(), config_crc32, exact: options.exact };
+        Ok(Self { runner, isa, memory, stored, files, prompter, sequences, origin })
     }
 
     /// Makes this model's inputs.
