@@ -17,8 +17,9 @@ use wastenot_io::source::Source;
 use client::{Client, Reply};
 pub use error::HubError;
 use names::{Repository, is_commit};
+pub use names::{folder_name, name_of_folder};
 use retry::{Backoff, Fault};
-pub use settings::HubSettings;
+pub use settings::{HubSettings, OnRetry};
 pub use ureq::Proxy;
 
 /// Someone who is offline should hear so at once, while a download under way is worth waiting for.
@@ -68,7 +69,7 @@ impl Hub {
         let client = Client::new(&settings)?;
         // Asking for a file, unlike asking the API, also shows whether we may download.
         let url = repository.file_url(client.endpoint(), "config.json")?;
-        let backoff = Backoff::new(settings.attempts.min(ATTEMPTS_TO_OPEN), settings.first_pause);
+        let backoff = Backoff::new(settings.attempts.min(ATTEMPTS_TO_OPEN), &settings);
         let commit = backoff.run(&repository, "config.json", || {
             let reply = client.head(&url)?;
             match &reply.commit {
@@ -83,8 +84,8 @@ impl Hub {
         Ok(Self { client, settings, repository, files: Mutex::default() })
     }
 
-    fn backoff(&self) -> Backoff {
-        Backoff::new(self.settings.attempts, self.settings.first_pause)
+    fn backoff(&self) -> Backoff<'_> {
+        Backoff::new(self.settings.attempts, &self.settings)
     }
 
     fn lookup(&self, name: &str) -> Arc<Mutex<Lookup>> {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::HubError;
 
@@ -29,6 +29,23 @@ fn is_id_part(part: &str) -> bool {
 /// Whether `path` has no step that a server could take to lead elsewhere, escaped or not.
 fn stays_inside(path: &str) -> bool {
     path.split(['/', '\\']).all(|step| !matches!(step, "" | "." | "..")) && !path.contains(char::is_control)
+}
+
+/// A name for the folder of `owner/model` or `owner/model@revision`. It is one step of a path on every system.
+pub fn folder_name(name: &str) -> Result<String, HubError> {
+    let Repository { id, revision } = Repository::parse(name)?;
+    let folder = id.replace('/', "--");
+    Ok(if revision == "main" {
+        folder
+    } else {
+        format!("{folder}@{}", utf8_percent_encode(&revision, ESCAPED))
+    })
+}
+
+/// The inverse of [`folder_name`].
+pub fn name_of_folder(folder: &str) -> String {
+    let (id, revision) = folder.split_at(folder.find('@').unwrap_or(folder.len()));
+    id.replace("--", "/") + &percent_decode_str(revision).decode_utf8_lossy()
 }
 
 impl Repository {

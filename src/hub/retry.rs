@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::HubError;
 use super::names::Repository;
+use super::{HubError, HubSettings, OnRetry};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The hub counts requests in windows of five minutes. A far longer wait would look like a hang.
@@ -30,14 +30,15 @@ impl From<HubError> for Fault {
     }
 }
 
-pub(super) struct Backoff {
+pub(super) struct Backoff<'a> {
     attempts: u32,
     pause: Duration,
+    on_retry: &'a OnRetry,
 }
 
-impl Backoff {
-    pub(super) fn new(attempts: u32, first_pause: Duration) -> Self {
-        Self { attempts, pause: first_pause }
+impl<'a> Backoff<'a> {
+    pub(super) fn new(attempts: u32, settings: &'a HubSettings) -> Self {
+        Self { attempts, pause: settings.first_pause, on_retry: &settings.on_retry }
     }
 
     /// Repeats `attempt` until it succeeds, fails for good, or has failed too often.
@@ -56,8 +57,10 @@ impl Backoff {
                 Err(Fault::Passing { cause, asked_pause }) if asked_pause > LONGEST_ASKED_PAUSE => {
                     break format!("{cause}; try again in {} minutes", asked_pause.as_secs().div_ceil(60));
                 }
-                Err(Fault::Passing { asked_pause, .. }) if attempts < self.attempts => {
-                    std::thread::sleep(self.next_pause().max(asked_pause));
+                Err(Fault::Passing { cause, asked_pause }) if attempts < self.attempts => {
+                    let pause = self.next_pause().max(asked_pause);
+                    (self.on_retry)(file, &cause, pause);
+                    std::thread::sleep(pause);
                 }
                 Err(Fault::Passing { cause, .. } | Fault::Lasting(cause)) => break cause,
             }
@@ -78,7 +81,8 @@ mod tests {
 
     #[test]
     fn pauses_double_up_to_a_ceiling() {
-        let mut backoff = Backoff::new(9, Duration::from_secs(4));
+        let settings = HubSettings { first_pause: Duration::from_secs(4), ..HubSettings::default() };
+        let mut backoff = Backoff::new(9, &settings);
         assert_eq!([(); 5].map(|()| backoff.next_pause().as_secs()), [4, 8, 16, 30, 30]);
     }
 }

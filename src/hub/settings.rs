@@ -1,5 +1,6 @@
 //! How to reach a hub, and how patient to be with it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ureq::Proxy;
@@ -19,7 +20,12 @@ pub struct HubSettings {
     pub first_pause: Duration,
     /// How long a connection may stay silent before it counts as failed.
     pub stall_timeout: Duration,
+    /// Hears of each fault that will be tried again.
+    pub on_retry: OnRetry,
 }
+
+/// Takes a file's name, what went wrong with it, and the pause before the next attempt.
+pub type OnRetry = Arc<dyn Fn(&str, &str, Duration) + Send + Sync>;
 
 impl Default for HubSettings {
     /// The public hub, with patience for an outage of about three minutes.
@@ -31,6 +37,7 @@ impl Default for HubSettings {
             attempts: 12,
             first_pause: Duration::from_millis(500),
             stall_timeout: Duration::from_secs(30),
+            on_retry: Arc::new(|_, _, _| ()),
         }
     }
 }

@@ -95,6 +95,11 @@ impl<'s> Conversion<'s> {
         names.into_iter().map(str::to_owned).collect()
     }
 
+    /// A bound on the memory that each thread of [`Conversion::write`] takes.
+    pub fn thread_bytes(&self) -> u64 {
+        Recipe::new(&self.checkpoint, &self.model, Isa::SCALAR).thread_bytes() as u64
+    }
+
     /// Writes the container, or what earlier runs left of it. It takes fewer `threads` if memory is short.
     pub fn write(
         &self,

@@ -125,8 +125,8 @@ impl Settings {
         self.head_bits.unwrap_or(self.fine_bits())
     }
 
-    /// For the manifest.
-    pub(crate) fn to_json(&self) -> Value {
+    /// As the manifest records them.
+    pub fn to_json(&self) -> Value {
         json!({
             "expert_bits": self.expert_bits.name(),
             "trunk_bits": self.trunk_bits.name(),

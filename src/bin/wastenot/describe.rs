@@ -9,7 +9,7 @@ use wastenot_io::config::ModelConfig;
 use wastenot_io::convert::{Settings, StoredModel, disk_bytes};
 use wastenot_io::{machine, model_files};
 
-use crate::locate::locate;
+use crate::locate::Located;
 use crate::report::{self, size};
 use crate::resources::Resources;
 
@@ -44,12 +44,10 @@ pub struct InfoArguments {
 
 /// The model on disk, or else the preset of that name as it would be converted.
 fn stored_model(name: &str) -> Result<StoredModel> {
-    match (locate(name), ModelConfig::preset(name)) {
-        (Ok(folder), preset) if preset.is_none() || folder.exists() => {
-            Ok(model_files::open(&folder, true)?.0)
-        }
-        (_, Some(config)) => Ok(StoredModel { layout: Settings::default().expected_layout(&config), config }),
-        (located, None) => Err(located.expect_err("the first arm takes the rest")),
+    let located = Located::find(name)?;
+    match located.short_name().filter(|_| !located.is_ready()).and_then(ModelConfig::preset) {
+        Some(config) => Ok(StoredModel { layout: Settings::default().expected_layout(&config), config }),
+        None => Ok(model_files::open(located.container()?, true)?.0),
     }
 }
 

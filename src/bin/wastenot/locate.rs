@@ -1,10 +1,117 @@
 //! From what a user types as MODEL to a folder.
 
-use std::path::PathBuf;
+use std::env;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
+use wastenot::hub;
+use wastenot_io::container;
 
-/// The folder of a model that is ready to run.
-pub fn locate(model: &str) -> Result<PathBuf> {
-    Ok(model.into())
+/// The model that is small enough to be pulled unasked.
+pub const DEMO: &str = "demo";
+const SHORT_NAMES: [(&str, &str); 3] = [
+    (DEMO, "ibm-granite/granite-3.1-1b-a400m-instruct"),
+    ("kimi-linear", "moonshotai/Kimi-Linear-48B-A3B-Instruct"),
+    ("k3", "moonshotai/Kimi-K3"),
+];
+
+/// The folder that holds the named models.
+pub fn home() -> Result<PathBuf> {
+    let chosen = env::var_os("WASTENOT_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
+    let home = chosen.or_else(|| Some(dirs::cache_dir()?.join("wastenot")));
+    home.context("this user has no cache folder: set WASTENOT_HOME to a folder for models")
+}
+
+/// The short name and the hub's id of a model that has both.
+fn known(name: &str) -> Option<(&'static str, &'static str)> {
+    SHORT_NAMES.into_iter().find(|&(short, id)| name == short || name.eq_ignore_ascii_case(id))
+}
+
+/// What the hub calls a model, with any `@revision`.
+pub fn hub_name(name: &str) -> String {
+    let (model, revision) = name.split_at(name.find('@').unwrap_or(name.len()));
+    format!("{}{revision}", known(model).map_or(model, |(_, id)| id))
+}
+
+/// Where a named model is kept.
+pub fn named_folder(name: &str) -> Result<PathBuf> {
+    let folder =
+        known(name).map_or_else(|| hub::folder_name(&hub_name(name)), |(short, _)| Ok(short.into()))?;
+    Ok(home()?.join(folder))
+}
+
+/// The folder of a model, which need not be there yet.
+pub struct Located {
+    pub folder: PathBuf,
+    /// `None` if the folder was given as a path.
+    name: Option<String>,
+}
+
+impl Located {
+    /// A folder comes before a name, but one that holds no model does not hide a short name.
+    pub fn find(model: &str) -> Result<Self> {
+        let path = Path::new(model);
+        let holds_model = container::is_container(path) || is_checkpoint(path);
+        if path.exists() && (holds_model || known(model).is_none()) {
+            ensure!(path.is_dir(), "{model} is a file, and a model is a folder");
+            return Ok(Self { folder: path.into(), name: None });
+        }
+        ensure!(hub::folder_name(model).is_ok(), "there is no folder {model:?}");
+        Ok(Self { folder: named_folder(model)?, name: Some(model.into()) })
+    }
+
+    /// `demo`, `kimi-linear` or `k3`, by whichever name it was asked for.
+    pub fn short_name(&self) -> Option<&'static str> {
+        self.name.as_deref().and_then(known).map(|(short, _)| short)
+    }
+
+    pub fn is_demo(&self) -> bool {
+        self.short_name() == Some(DEMO)
+    }
+
+    /// Whether it is past being pulled. It may still be damaged.
+    pub fn is_ready(&self) -> bool {
+        container::is_container(&self.folder)
+            && container::describe(&self.folder).map_or(true, |summary| summary.finished)
+    }
+
+    /// The folder, if there is anything in it to look at.
+    pub fn existing(&self) -> Result<&Path> {
+        match &self.name {
+            Some(name) if self.is_pullable() && !container::is_container(&self.folder) => {
+                bail!("{name} is not a folder here, and has not been downloaded: run `wastenot pull {name}`")
+            }
+            Some(name) if !self.folder.exists() => {
+                bail!("there is no folder or model {name:?}; the short names are demo, kimi-linear and k3")
+            }
+            _ => Ok(&self.folder),
+        }
+    }
+
+    /// The folder, unless it needs another command before it can be opened.
+    pub fn container(&self) -> Result<&Path> {
+        let folder = self.existing()?;
+        match &self.name {
+            Some(name) if self.is_pullable() && !self.is_ready() => {
+                bail!("the download of {name} is unfinished: `wastenot pull {name}` goes on with it")
+            }
+            _ if is_checkpoint(folder) => {
+                bail!(
+                    "{0} is a checkpoint: make a container of it with `wastenot convert {0} OUT`",
+                    folder.display()
+                )
+            }
+            _ => Ok(folder),
+        }
+    }
+
+    fn is_pullable(&self) -> bool {
+        self.name.as_deref().is_some_and(|name| hub_name(name).contains('/'))
+    }
+}
+
+/// Whether `folder` holds a model as it is published.
+fn is_checkpoint(folder: &Path) -> bool {
+    let names = ["model.safetensors", "model.safetensors.index.json"];
+    !container::is_container(folder) && names.iter().any(|name| folder.join(name).exists())
 }

@@ -2,14 +2,19 @@
 
 mod bench;
 mod compare;
+mod convert;
 mod describe;
 mod eval;
 mod locate;
+mod progress;
 mod prompt;
+mod pull;
 mod report;
 mod resources;
 mod run;
 mod sampling;
+mod storing;
+mod synth;
 
 use std::io;
 use std::process::ExitCode;
@@ -32,6 +37,9 @@ enum Command {
     Bench(bench::Arguments),
     Plan(describe::PlanArguments),
     Info(describe::InfoArguments),
+    Pull(pull::Arguments),
+    Convert(convert::Arguments),
+    Synth(synth::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -42,6 +50,9 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(arguments),
         Command::Plan(arguments) => describe::plan(arguments),
         Command::Info(arguments) => describe::info(arguments),
+        Command::Pull(arguments) => pull::run(arguments),
+        Command::Convert(arguments) => convert::run(arguments),
+        Command::Synth(arguments) => synth::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -5,9 +5,11 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar};
 use serde_json::Value;
 use wastenot::Counters;
+
+use crate::progress;
 
 /// A line on stderr. If that is closed, there is nobody left to tell.
 pub fn note(line: impl Display) {
@@ -30,12 +32,13 @@ pub fn size(bytes: u64) -> String {
     HumanBytes(bytes).to_string()
 }
 
-/// A bar over the positions of a prompt. It shows only on a terminal, and leaves no trace.
+/// A bar over the positions of a prompt.
 pub fn prompt_bar(positions: usize, quiet: bool) -> ProgressBar {
-    let style = ProgressStyle::with_template("prompt {wide_bar} {pos}/{len} tokens, {eta} left")
-        .expect("a valid template");
-    let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::new(positions as u64) };
-    bar.with_style(style).with_finish(ProgressFinish::AndClear)
+    if quiet {
+        ProgressBar::hidden()
+    } else {
+        progress::bar("prompt", "{pos}/{len} tokens", positions as u64)
+    }
 }
 
 pub fn per_second(count: usize, time: Duration) -> f64 {

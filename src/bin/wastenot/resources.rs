@@ -6,7 +6,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use wastenot::{InstructionSet, Model, Options};
 use wastenot_io::machine;
 
-use crate::locate::locate;
+use crate::locate::{self, Located};
+use crate::pull;
 
 #[derive(Args)]
 #[command(next_help_heading = "Resources")]
@@ -70,7 +71,11 @@ impl Resources {
     }
 }
 
-/// Opens the model that a user has named.
+/// Opens the model that a user has named. The demo is pulled if it is not there yet.
 pub fn open(model: &str, options: &Options) -> Result<Model> {
-    Ok(Model::open(locate(model)?, options)?)
+    let located = Located::find(model)?;
+    if located.is_demo() && !located.is_ready() {
+        pull::first_use(locate::DEMO, options)?;
+    }
+    Ok(Model::open(located.container()?, options)?)
 }

@@ -1,0 +1,91 @@
+//! `pull`: converts straight from the hub, so that the disk never holds more than the container.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use indicatif::ProgressBar;
+use wastenot::Options;
+use wastenot::hub::{Hub, HubSettings};
+use wastenot_io::container::{self, Container};
+use wastenot_io::machine;
+
+use crate::convert::{self, ConversionFlags};
+use crate::storing::{self, EncoderFlags, StorageFlags};
+use crate::{locate, progress, report};
+
+/// A thread downloads and encodes by turns. This many more than cores keep both the link and the cores busy.
+const SPARE_THREADS: usize = 8;
+
+/// Download a model from Hugging Face and convert it on the way; run it again to go on after an interruption
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  wastenot pull kimi-linear\n\nHF_TOKEN, HF_ENDPOINT and HTTPS_PROXY are honoured."
+)]
+pub struct Arguments {
+    /// demo, kimi-linear, k3, or a Hugging Face id: owner/model[@revision]
+    name: String,
+    /// A new or empty folder [default: one under WASTENOT_HOME, which NAME then stands for]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    flags: ConversionFlags,
+}
+
+pub fn run(Arguments { name, out, flags }: Arguments) -> Result<()> {
+    let wanted = locate::hub_name(&name);
+    // In a folder of the user's choice, a revision that they spell out may be another than it was begun with.
+    let any_revision = out.is_none() || !wanted.contains('@');
+    let out = out.map_or_else(|| locate::named_folder(&name), Ok)?;
+    let begun = container::describe(&out).ok().filter(|summary| {
+        let pinned = &summary.description.source_location;
+        *pinned == wanted || any_revision && id_of(pinned).eq_ignore_ascii_case(id_of(&wanted))
+    });
+    let settings = flags.storage.settings();
+    match begun {
+        Some(summary)
+            if summary.finished
+                && summary.description.settings == settings.to_json()
+                && settings.drives.is_empty() =>
+        {
+            Container::open(&out, false)?;
+            storing::note_already_there(&out);
+            Ok(())
+        }
+        Some(summary) => fetch(&summary.description.source_location, &out, &flags),
+        None => fetch(&wanted, &out, &flags),
+    }
+}
+
+fn id_of(name: &str) -> &str {
+    name.split_once('@').map_or(name, |(id, _)| id)
+}
+
+/// Pulls a model that is about to be run with `options`.
+pub fn first_use(name: &str, options: &Options) -> Result<()> {
+    report::note(format_args!("{name} is downloaded and converted once, on its first use"));
+    let encoder = EncoderFlags { threads: None, isa: options.instruction_set };
+    let flags = ConversionFlags { storage: StorageFlags::default(), encoder, budget: options.budget_bytes };
+    run(Arguments { name: name.into(), out: None, flags })
+}
+
+fn fetch(name: &str, out: &Path, flags: &ConversionFlags) -> Result<()> {
+    let bar = progress::records_bar("pulling");
+    convert::convert(&open_hub(name, &bar)?, out, flags, default_threads(), &bar)
+}
+
+pub fn default_threads() -> usize {
+    machine::default_threads() + SPARE_THREADS
+}
+
+/// Retries are reported above `bar`.
+pub fn open_hub(name: &str, bar: &ProgressBar) -> Result<Hub> {
+    let bar = bar.clone();
+    let on_retry = Arc::new(move |file: &str, cause: &str, pause: Duration| {
+        bar.suspend(|| {
+            report::note(format_args!("{file}: {cause}; retrying in {:.1} s", pause.as_secs_f64()))
+        });
+    });
+    Ok(Hub::open(name, HubSettings { on_retry, ..HubSettings::from_env() })?)
+}

@@ -1,0 +1,126 @@
+//! The flags of every command that writes a container, and what it says before and after.
+
+use std::num::NonZero;
+use std::path::{self, Path};
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use indicatif::{HumanDuration, ProgressBar};
+use wastenot::{InstructionSet, Options};
+use wastenot_io::container::{Drive, OnProgress, Outcome};
+use wastenot_io::convert::{Bits, Settings};
+use wastenot_io::file;
+use wastenot_simd::Isa;
+
+use crate::progress;
+use crate::report::{self, size};
+use crate::resources::instruction_sets;
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Storage")]
+pub struct StorageFlags {
+    #[arg(long, value_name = "BITS", value_parser = bits(), help = bits_help("routed experts", Settings::default().expert_bits))]
+    expert_bits: Option<Bits>,
+    #[arg(long, value_name = "BITS", value_parser = bits(), help = bits_help("what every token uses", Settings::default().trunk_bits))]
+    trunk_bits: Option<Bits>,
+    /// Bits for each weight of the output head [default: 8, or native if the trunk is]
+    #[arg(long, value_name = "BITS", value_parser = bits())]
+    head_bits: Option<Bits>,
+    /// Put a share of the weights in this folder; give one for each drive
+    #[arg(long = "drive", value_name = "FOLDER[=WEIGHT]", value_parser = parse_drive)]
+    drives: Vec<Drive>,
+}
+
+fn bits() -> impl TypedValueParser<Value = Bits> {
+    PossibleValuesParser::new(Bits::ALL.map(Bits::name)).try_map(|name| name.parse::<Bits>())
+}
+
+fn bits_help(what: &str, default: Bits) -> String {
+    format!("Bits for each weight of {what}; native loses nothing [default: {default}]")
+}
+
+/// The weight follows the last `=`, so a folder with one in its name needs a weight too.
+pub fn parse_drive(text: &str) -> Result<Drive, String> {
+    let (folder, weight) = text.rsplit_once('=').unwrap_or((text, "1"));
+    match weight.parse::<f64>() {
+        Ok(weight) if !folder.is_empty() && weight.is_finite() && weight > 0.0 => {
+            Ok(Drive { folder: folder.into(), weight })
+        }
+        _ => Err("expected a folder, or a folder and a weight above zero such as /mnt/fast=3.5".into()),
+    }
+}
+
+impl StorageFlags {
+    pub fn settings(&self) -> Settings {
+        let defaults = Settings::default();
+        Settings {
+            expert_bits: self.expert_bits.unwrap_or(defaults.expert_bits),
+            trunk_bits: self.trunk_bits.unwrap_or(defaults.trunk_bits),
+            head_bits: self.head_bits.or(defaults.head_bits),
+            drives: self.drives.clone(),
+            ..defaults
+        }
+    }
+}
+
+/// Neither changes the bytes that are written.
+#[derive(Args)]
+#[command(next_help_heading = "Resources")]
+pub struct EncoderFlags {
+    /// Records in the works at once [default: one for each fast core, and 8 more for a download]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZero<u16>>,
+    /// The instruction set of the encoder [default: the fastest]
+    #[arg(long, value_parser = instruction_sets())]
+    pub isa: Option<InstructionSet>,
+}
+
+impl EncoderFlags {
+    pub fn threads_or(&self, default: usize) -> usize {
+        self.threads.map_or(default, |threads| threads.get().into())
+    }
+
+    pub fn isa(&self) -> Result<Isa> {
+        Ok(Options { instruction_set: self.isa, ..Options::default() }.isa()?)
+    }
+}
+
+/// Says how large the container will be and how much room there is, has `write` make it, and says how that went.
+pub fn narrate(
+    source: &str,
+    out: &Path,
+    disk_bytes: u64,
+    drives: &[Drive],
+    bar: &ProgressBar,
+    write: impl FnOnce(OnProgress) -> Result<Outcome>,
+) -> Result<()> {
+    let mut folders: Vec<_> = drives.iter().map(|drive| drive.folder.as_path()).collect();
+    folders.extend(drives.is_empty().then_some(out));
+    let room: Vec<_> = folders.into_iter().map(room_in).collect();
+    report::note(format_args!("{source} takes {} in {}", size(disk_bytes), room.join(", ")));
+    let started = Instant::now();
+    let outcome = write(&progress::mover(bar));
+    bar.finish_and_clear();
+    match outcome? {
+        Outcome::Written => {
+            report::note(format_args!("wrote {} in {}", out.display(), HumanDuration(started.elapsed())))
+        }
+        Outcome::AlreadyThere => note_already_there(out),
+    }
+    Ok(())
+}
+
+pub fn note_already_there(out: &Path) {
+    report::note(format_args!("{} is already complete", out.display()));
+}
+
+/// A folder that is yet to be made will lie on the drive of its nearest ancestor.
+fn room_in(folder: &Path) -> String {
+    let free_bytes = path::absolute(folder)
+        .ok()
+        .and_then(|folder| folder.ancestors().find_map(|ancestor| file::free_space(ancestor).ok()));
+    let free = free_bytes.map(|bytes| format!(" ({} free)", size(bytes)));
+    format!("{}{}", folder.display(), free.unwrap_or_default())
+}
