@@ -67,9 +67,20 @@ impl DirectFile {
 
     /// Fills all of `buffer` from `offset_bytes` on.
     pub fn read_at(&self, offset_bytes: u64, buffer: &mut [u8]) -> Result<(), ReadError> {
+        self.read_front(offset_bytes, buffer, buffer.len())
+    }
+
+    /// [`Self::read_at`], where the file may end after the first `needed_bytes` of `buffer`.
+    pub(crate) fn read_front(
+        &self,
+        offset_bytes: u64,
+        buffer: &mut [u8],
+        needed_bytes: usize,
+    ) -> Result<(), ReadError> {
         assert_aligned(offset_bytes, buffer);
         let moved = transfer(buffer.len(), |from, to| {
-            os::read_at(&self.file, offset_bytes + from as u64, &mut buffer[from..to])
+            let moved = os::read_at(&self.file, offset_bytes + from as u64, &mut buffer[from..to])?;
+            Ok(if from + moved >= needed_bytes { to - from } else { moved })
         });
         moved.map_err(|error| error.raw_os_error().map_or(ReadError::Truncated, ReadError::Failed))
     }

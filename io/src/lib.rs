@@ -18,6 +18,7 @@ pub mod runner;
 pub mod source;
 mod sync;
 pub mod synth;
+pub mod waste;
 
 /// Records, and the offsets, lengths and addresses of direct transfers, are multiples of this many bytes.
 ///

@@ -9,6 +9,7 @@ use wastenot_core::host::{ReadError, RecordId};
 use crate::container::Container;
 use crate::convert::{ConvertError, StoredModel};
 use crate::readers::Records;
+use crate::waste::{self, Waste};
 
 /// The records of a model, and the small files beside them.
 pub trait ModelFiles: Records {
@@ -27,6 +28,10 @@ pub trait ModelFiles: Records {
 
 /// Opens the model in `folder`. Reads bypass the page cache if `want_direct` is set and they can.
 pub fn open(folder: &Path, want_direct: bool) -> Result<(StoredModel, Arc<dyn ModelFiles>), ConvertError> {
+    if waste::is_container(folder) {
+        let waste = Waste::open(folder, want_direct)?;
+        return Ok((waste.model.clone(), Arc::new(waste)));
+    }
     let container = Container::open(folder, want_direct)?;
     Ok((StoredModel::of(&container)?, Arc::new(container)))
 }

@@ -19,8 +19,9 @@ mod product;
 mod rotate;
 pub mod vector;
 
+pub use codec::codebook::Code;
 pub use codec::encode::{encode, encode_scratch_len, repack_mxfp4, scale_noise};
-pub use codec::{Codec, Matrix, PANEL_ROWS, Shape};
+pub use codec::{Codec, Matrix, PANEL_ROWS, Shape, repack};
 pub use grid::{Grid, GridMut};
 pub use input::{Form, Inputs, Pick, Precision, prepare};
 pub use isa::{InstructionSet, Isa};

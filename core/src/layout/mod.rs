@@ -166,7 +166,7 @@ impl Layout {
     }
 
     /// Gate, up and down.
-    pub(crate) fn expert_shapes(&self) -> [Shape; 3] {
+    pub fn expert_shapes(&self) -> [Shape; 3] {
         let (codec, inner, outer) =
             (self.codecs.experts, self.config.moe.width, self.config.expert_io_width());
         [(inner, outer), (inner, outer), (outer, inner)].map(|(rows, columns)| Shape { codec, rows, columns })

@@ -49,7 +49,7 @@ pub(super) fn input_group(codec: Codec) -> Option<usize> {
     match codec {
         Codec::Bf16 | Codec::F32 => None,
         Codec::Mxfp4 => Some(32),
-        Codec::Grouped8 => Some(64),
+        Codec::Grouped8 | Codec::Grouped4 | Codec::Codebook(_) => Some(64),
         _ => Some(128),
     }
 }
@@ -61,6 +61,7 @@ pub(super) fn stored_row(shape: Shape, bytes: &[u8], row: usize) -> Vec<f64> {
         |plane: usize| *bytes[64 * plane + 4 * (row % 16)..].first_chunk::<4>().expect("a whole plane");
     let float = |plane| f64::from(f32::from_le_bytes(word(plane)));
     let row_scale = |first_plane| float(first_plane + row / 16);
+    let nibble = |at: usize| word(at / 128 * 17 + at % 128 / 8)[at % 4] >> (at % 8 / 4 * 4) & 15;
     let trellis = |bits: usize, levels: &[i8], at: usize| {
         let scale = row_scale((LEAD_BLOCKS + panels * columns / 32) * bits);
         scale * f64::from(levels[trellis_index(word, bits, LEAD_BLOCKS + at / 32, at % 32)])
@@ -74,7 +75,7 @@ pub(super) fn stored_row(shape: Shape, bytes: &[u8], row: usize) -> Vec<f64> {
             float(at / 64 * 17 + 16) * f64::from(word(at / 64 * 17 + at % 64 / 4)[at % 4] as i8)
         }
         Codec::Mxfp4 => {
-            let code = word(at / 128 * 17 + at % 128 / 8)[at % 4] >> (at % 8 / 4 * 4) & 15;
+            let code = nibble(at);
             let magnitude = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
             let exponent = i32::from(word(at / 128 * 17 + 16)[at % 128 / 32]) - 127;
             libm::ldexp(if code < 8 { magnitude } else { -magnitude }, exponent)
@@ -84,6 +85,8 @@ pub(super) fn stored_row(shape: Shape, bytes: &[u8], row: usize) -> Vec<f64> {
             f32::from_le_bytes([0, 0, pair[at % 2 * 2], pair[at % 2 * 2 + 1]]).into()
         }
         Codec::F32 => float(at),
+        Codec::Grouped4 => float(at / 128 * 17 + 16) * (f64::from(nibble(at)) - 8.0),
+        Codec::Codebook(_) => panic!("codebooks are judged by what they were made from"),
     };
     (0..columns).map(|column| weight(row / 16 * columns + column)).collect()
 }

@@ -3,6 +3,7 @@
 //! A case holds a kernel's inputs and a naive version of it that shares no code with `wastenot-simd`.
 
 mod attention;
+mod codebook;
 mod encoder;
 mod formats;
 mod kda;
@@ -50,7 +51,15 @@ pub struct Case {
 
 /// Every case of the given sizes.
 pub fn cases(sizes: Sizes) -> Vec<Case> {
-    let lists = [product::cases, prepare::cases, encoder::cases, attention::cases, kda::cases, vector::cases];
+    let lists = [
+        product::cases,
+        codebook::cases,
+        prepare::cases,
+        encoder::cases,
+        attention::cases,
+        kda::cases,
+        vector::cases,
+    ];
     lists.iter().flat_map(|list| list(sizes)).collect()
 }
 

@@ -97,7 +97,7 @@ impl Product {
         let last_scales = shape.bytes() - 64 * shape.rows.div_ceil(16);
         for (index, plane) in self.weights.chunks_mut(64).enumerate() {
             let is_scale = match shape.codec {
-                Codec::Grouped8 | Codec::Mxfp4 => index % 17 == 16,
+                Codec::Grouped8 | Codec::Grouped4 | Codec::Mxfp4 => index % 17 == 16,
                 codec => codec.is_rotated() && 64 * index >= last_scales,
             };
             if is_scale && shape.codec == Codec::Mxfp4 {
@@ -135,6 +135,8 @@ impl Product {
             }
             Codec::Int8 => fill(0..planes - scale_planes, 1, &|_| [0x80, 0x7F]),
             Codec::Grouped8 => fill(0..planes, 17, &|_| [0x80, 0x7F]),
+            Codec::Grouped4 => fill(0..planes, 17, &|_| [0x00, 0xFF]),
+            Codec::Codebook(_) => unreachable!("codebooks have cases of their own"),
             Codec::Mxfp4 => fill(0..planes, 17, &|_| [0xFF, 0x77]),
             Codec::Bf16 | Codec::F32 => {
                 let weights: Vec<f32> = (0..shape.rows).flat_map(signed).map(|sign| sign * 1e36).collect();

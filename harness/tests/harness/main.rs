@@ -6,3 +6,4 @@ mod random_checkpoints;
 mod reference_goldens;
 mod same_bits;
 mod text;
+mod waste;

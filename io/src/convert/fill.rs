@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use wastenot_core::config::Config;
 use wastenot_core::host::RecordId;
 use wastenot_core::layout::{Content, Factors, Part, Piece, Strip, Vector};
 use wastenot_simd::{Codec, Isa, PANEL_ROWS, encode, encode_scratch_len, repack_mxfp4};
@@ -41,7 +42,7 @@ struct Buffers {
     scratch: Vec<f32>,
 }
 
-fn front(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
+pub(crate) fn front(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
     if buffer.len() < len {
         *buffer = vec![0.0; len];
     }
@@ -49,15 +50,15 @@ fn front(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
 }
 
 /// The rows that a strip takes from one block of its matrix.
-struct Run {
+pub(crate) struct Run {
     block: usize,
     /// Counted from the block's start.
     rows: Range<usize>,
     /// Where they start in the strip.
-    strip_row: usize,
+    pub strip_row: usize,
 }
 
-fn runs(strip: &Strip) -> impl Iterator<Item = Run> {
+pub(crate) fn runs(strip: &Strip) -> impl Iterator<Item = Run> {
     let stride = strip.block_rows.next_multiple_of(PANEL_ROWS);
     let (start, end) = (strip.first_row, strip.first_row + strip.shape.rows);
     (start / stride..end.div_ceil(stride)).map(move |block| {
@@ -69,15 +70,51 @@ fn runs(strip: &Strip) -> impl Iterator<Item = Run> {
 
 impl Run {
     /// The published rows that hold it. Those of a transposed block are its columns, so it takes them all.
-    fn source_rows(&self, strip: &Strip, origin: &Origin) -> Range<usize> {
+    pub(crate) fn source_rows(&self, strip: &Strip, origin: &Origin) -> Range<usize> {
         let base = origin.first_row + self.block * origin.block_stride;
         let rows = if is_transposed(strip) { &(0..strip.shape.columns) } else { &self.rows };
         base + rows.start..base + rows.end
     }
 }
 
-fn is_transposed(strip: &Strip) -> bool {
+pub(crate) fn is_transposed(strip: &Strip) -> bool {
     strip.tensor.part == Part::LatentKeys
+}
+
+/// Fills `weights` with a strip's rows. `decode` fills a slice with published rows, from the given one on.
+pub(crate) fn gather<E>(
+    strip: &Strip,
+    origin: &Origin,
+    weights: &mut [f32],
+    scratch: &mut Vec<f32>,
+    mut decode: impl FnMut(usize, &mut [f32]) -> std::result::Result<(), E>,
+) -> std::result::Result<(), E> {
+    let shape = strip.shape;
+    if strip.blocks > 1 {
+        weights.fill(0.0);
+    }
+    for run in runs(strip) {
+        let source_rows = run.source_rows(strip, origin);
+        let weights = &mut weights[run.strip_row * shape.columns..][..run.rows.len() * shape.columns];
+        if is_transposed(strip) {
+            let block = front(scratch, source_rows.len() * origin.columns);
+            decode(source_rows.start, block)?;
+            let transposed = run.rows.flat_map(|row| block[row..].iter().step_by(origin.columns));
+            weights.iter_mut().zip(transposed).for_each(|(weight, value)| *weight = *value);
+        } else {
+            decode(source_rows.start, weights)?;
+        }
+    }
+    Ok(())
+}
+
+/// Stores a small tensor's published `values`, with a convolution's taps transposed.
+pub(crate) fn store_vector(part: Part, config: &Config, values: &[f32], out: &mut [u8]) {
+    let taps = match (part, &config.kda) {
+        (Part::QueryTaps | Part::KeyTaps | Part::ValueTaps, Some(kda)) => kda.taps,
+        _ => 1,
+    };
+    store_floats((0..taps).flat_map(|tap| values[tap..].iter().step_by(taps).copied()), out);
 }
 
 impl<'a> Recipe<'a> {
@@ -171,11 +208,7 @@ impl<'a> Recipe<'a> {
     fn vector(&self, part: Part, tensor: &Published, buffers: &mut Buffers, out: &mut [u8]) -> Result<()> {
         let values = front(&mut buffers.weights, tensor.origin.columns);
         tensor.decode(&buffers.fetcher, 0, f32::MAX, values)?;
-        let taps = match (part, &self.model.layout.config.kda) {
-            (Part::QueryTaps | Part::KeyTaps | Part::ValueTaps, Some(kda)) => kda.taps,
-            _ => 1,
-        };
-        store_floats((0..taps).flat_map(|tap| values[tap..].iter().step_by(taps).copied()), out);
+        store_vector(part, &self.model.layout.config, values, out);
         Ok(())
     }
 
@@ -209,21 +242,9 @@ impl<'a> Recipe<'a> {
         let (shape, origin) = (strip.shape, &tensor.origin);
         let limit = if shape.codec.is_rotated() { MAX_ENCODED_WEIGHT } else { f32::MAX };
         let weights = front(&mut buffers.weights, shape.rows * shape.columns);
-        if strip.blocks > 1 {
-            weights.fill(0.0);
-        }
-        for run in runs(strip) {
-            let source_rows = run.source_rows(strip, origin);
-            let weights = &mut weights[run.strip_row * shape.columns..][..run.rows.len() * shape.columns];
-            if is_transposed(strip) {
-                let block = front(&mut buffers.scratch, source_rows.len() * origin.columns);
-                tensor.decode(&buffers.fetcher, source_rows.start, limit, block)?;
-                let transposed = run.rows.flat_map(|row| block[row..].iter().step_by(origin.columns));
-                weights.iter_mut().zip(transposed).for_each(|(weight, value)| *weight = *value);
-            } else {
-                tensor.decode(&buffers.fetcher, source_rows.start, limit, weights)?;
-            }
-        }
+        gather(strip, origin, weights, &mut buffers.scratch, |row, out| {
+            tensor.decode(&buffers.fetcher, row, limit, out)
+        })?;
         let factors = strip.factors.map(|factors| self.factors(factors)).transpose()?.unwrap_or_default();
         encode(
             self.isa,

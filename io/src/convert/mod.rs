@@ -1,7 +1,7 @@
 //! Turns a published checkpoint into a container, one record at a time, with nothing staged.
 
-mod fill;
-mod names;
+pub(crate) mod fill;
+pub(crate) mod names;
 mod published;
 pub(crate) mod records;
 mod settings;
@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use thiserror::Error;
-use wastenot_core::layout::{Codecs, Content, Float, Layout};
+use wastenot_core::layout::{Codecs, Content, Float, Layout, Piece};
 use wastenot_simd::{Codec, Isa};
 
 use crate::checkpoint::{self, Checkpoint, CheckpointError};
@@ -62,7 +62,8 @@ impl<'s> Conversion<'s> {
         let text = text.ok_or_else(|| checkpoint::missing_file(source, config::FILE_NAME))?;
         let config = ModelConfig::parse(&text)?;
         let checkpoint = Checkpoint::open(source)?;
-        let model = StoredModel { layout: settings.layout(&config, survey(&checkpoint, &config)?), config };
+        let native = native_codecs(&checkpoint, &config)?;
+        let model = StoredModel { layout: settings.layout(&config, native), config };
         let description = Description {
             model: model.to_json(),
             settings: settings.to_json(),
@@ -146,7 +147,7 @@ pub fn repair(
     let summary = container::describe(folder)?;
     let model = StoredModel::described(&summary.description, folder)?;
     let checkpoint = Checkpoint::open(source)?;
-    survey(&checkpoint, &model.config)?;
+    native_codecs(&checkpoint, &model.config)?;
     let side_files = read_side_files(source, summary.side_files.iter().map(String::as_str))?;
     let job = Job {
         description: summary.description,
@@ -173,33 +174,42 @@ fn read_side_files<'a>(
     Ok(files)
 }
 
-/// Checks the name, type and shape of every tensor that the model needs, and returns the codecs that lose nothing.
-fn survey(checkpoint: &Checkpoint, model: &ModelConfig) -> Result<Codecs, CheckpointError> {
+/// Checks the name, type and shape of every tensor that the model needs.
+fn native_codecs(checkpoint: &Checkpoint, model: &ModelConfig) -> Result<Codecs, CheckpointError> {
+    survey(model, |_, origin| Ok(Published::find(checkpoint, origin)?.native_codec()))
+}
+
+/// Lets `native_codec` check every tensor that the model needs, and returns the codecs that lose nothing.
+pub(crate) fn survey<E>(
+    model: &ModelConfig,
+    native_codec: impl Fn(&Piece, Origin) -> Result<Codec, E>,
+) -> Result<Codecs, E> {
     // In this layout each kind of matrix has a codec that no other has, which tells the kind of a strip.
     let labels: [Codec; KINDS] = std::array::from_fn(|kind| Codec::ALL[kind]);
     let labelled =
         Layout { config: model.config, codecs: codecs_from(labels, Float::F32), strip_bytes: usize::MAX };
-    let mut found = [None; KINDS];
+    let (mut found, mut embeddings) = ([None; KINDS], Float::F32);
     let mut outcome = Ok(());
     labelled.pieces(&mut |piece| {
         if outcome.is_ok()
             && let Some(origin) = Origin::of(&piece, model)
         {
-            outcome = Published::find(checkpoint, origin).map(|tensor| {
-                if let Content::Strip(strip) = piece.content {
+            outcome = native_codec(&piece, origin).map(|codec| match piece.content {
+                Content::Strip(strip) => {
                     let kind = labels.iter().take_while(|&&label| label != strip.shape.codec).count();
-                    let codec = tensor.native_codec();
-                    found[kind] = Some(if found[kind].is_none_or(|others| others == codec) {
-                        codec
-                    } else {
-                        Codec::F32
+                    found[kind] = Some(match (found[kind].unwrap_or(codec), codec) {
+                        (others, _) if others == codec => codec,
+                        (Codec::Grouped4 | Codec::Grouped8, Codec::Grouped4 | Codec::Grouped8) => {
+                            Codec::Grouped8
+                        }
+                        _ => Codec::F32,
                     });
                 }
+                Content::Embeddings { .. } if codec == Codec::Bf16 => embeddings = Float::Bf16,
+                _ => {}
             });
         }
     });
     outcome?;
-    let embeddings = Published::find(checkpoint, Origin::of_embeddings(model))?.native_codec();
-    let embeddings = if embeddings == Codec::Bf16 { Float::Bf16 } else { Float::F32 };
     Ok(codecs_from(found.map(|codec| codec.unwrap_or(Codec::Bf16)), embeddings))
 }

@@ -5,6 +5,8 @@ use wastenot_core::layout::{Content, Part, Piece, Tensor};
 
 use crate::config::{Family, ModelConfig};
 
+/// What the names in K3's decoder start with.
+pub(crate) const K3_PREFIX: &str = "language_model.";
 const EMBEDDINGS: &str = "model.embed_tokens.weight";
 
 /// The part of a checkpoint that a name is counted from.
@@ -92,7 +94,7 @@ fn table(part: Part, model: &ModelConfig) -> (Scope, &'static str) {
 }
 
 fn decoder_prefix(model: &ModelConfig) -> &'static str {
-    if model.family == Family::KimiK3 { "language_model." } else { "" }
+    if model.family == Family::KimiK3 { K3_PREFIX } else { "" }
 }
 
 fn name(Tensor { part, layer, expert }: Tensor, model: &ModelConfig) -> String {
@@ -109,7 +111,7 @@ fn name(Tensor { part, layer, expert }: Tensor, model: &ModelConfig) -> String {
 }
 
 /// A published tensor, seen as rows of `columns` numbers, and the place of a piece's matrix in it.
-pub(super) struct Origin {
+pub(crate) struct Origin {
     pub name: String,
     pub shape: Vec<usize>,
     /// Whether it may also be a flat list with unused entries at its end.
@@ -127,7 +129,7 @@ impl Origin {
     }
 
     /// `None` for rotation factors, which are ours.
-    pub(super) fn of(piece: &Piece, model: &ModelConfig) -> Option<Self> {
+    pub(crate) fn of(piece: &Piece, model: &ModelConfig) -> Option<Self> {
         match piece.content {
             Content::Factors(_) => None,
             Content::Embeddings { .. } => Some(Self::of_embeddings(model)),
@@ -138,7 +140,7 @@ impl Origin {
         }
     }
 
-    pub(super) fn of_embeddings(model: &ModelConfig) -> Self {
+    fn of_embeddings(model: &ModelConfig) -> Self {
         let (rows, columns) = (model.config.vocabulary, model.config.hidden);
         Self::new(format!("{}{EMBEDDINGS}", decoder_prefix(model)), vec![rows, columns], columns)
     }

@@ -44,6 +44,8 @@ fn codec_name(codec: Codec) -> &'static str {
         Codec::Mxfp4 => "mxfp4",
         Codec::Bf16 => "bf16",
         Codec::F32 => "f32",
+        Codec::Grouped4 => "grouped4",
+        Codec::Codebook(_) => "codebook",
     }
 }
 

@@ -3,6 +3,7 @@
 use half::bf16;
 
 use super::integer::{BYTE_BLOCK, IntegerCodec, Mxfp4, bias};
+use super::nibbles::{Nibbles, shuffle};
 use super::trellis::Trellis;
 use super::{BLOCK_COLUMNS, Codec, PANEL_ROWS, PLANE_BYTES, Shape, viterbi};
 use crate::input::{NEGLIGIBLE, byte_scales};
@@ -192,13 +193,7 @@ pub fn repack_mxfp4(rows: usize, columns: usize, packed: &[u8], exponents: &[u8]
             let span = &mut out[shape.lane_offset(row) + block / 4 * Mxfp4::GEOMETRY.span_bytes..];
             span[Mxfp4::SCALE_PLANE * PLANE_BYTES + block % 4] = exponent;
             for (pair, &word) in codes.as_chunks().0.iter().enumerate() {
-                // Two exchanges shuffle the nibbles 01234567 into 04152637.
-                let mut word = u32::from_le_bytes(word);
-                for (distance, mask) in [(8, 0x0000_FF00), (4, 0x00F0_00F0)] {
-                    let exchanged = (word ^ (word >> distance)) & mask;
-                    word ^= exchanged | (exchanged << distance);
-                }
-                span[(4 * (block % 4) + pair) * PLANE_BYTES..][..4].copy_from_slice(&word.to_le_bytes());
+                span[(4 * (block % 4) + pair) * PLANE_BYTES..][..4].copy_from_slice(&shuffle(word));
             }
         }
     }
@@ -226,6 +221,8 @@ pub fn scale_noise(shape: Shape, rms: f32, bytes: &mut [u8]) {
         Codec::Trellis4 => fill(scales, (rms / level_rms(Trellis::<4>::LEVELS)).to_le_bytes()),
         Codec::Int8 => fill(scales, byte_scale.to_le_bytes()),
         Codec::Grouped8 => fill_last_planes(byte_scale.to_le_bytes()),
+        Codec::Grouped4 => fill_last_planes((rms / level_rms(&Nibbles::LEVELS)).to_le_bytes()),
+        Codec::Codebook(_) => panic!("codebooks cannot be made from noise"),
         Codec::Mxfp4 => {
             let exponent = libm::roundf(libm::log2f(2.0 * rms / level_rms(&Mxfp4::LEVELS))) + 127.0;
             fill_last_planes([exponent as u8; 4]);

@@ -8,8 +8,11 @@
 //! [lead-in: trellis codecs] [panel 0: span 0, span 1, …] [panel 1] … [an f32 scale a row: rotated codecs]
 //! ```
 
+pub(crate) mod codebook;
 pub(crate) mod encode;
 pub(crate) mod integer;
+pub(crate) mod nibbles;
+pub mod repack;
 pub(crate) mod trellis;
 mod viterbi;
 
@@ -39,6 +42,10 @@ pub enum Codec {
     Bf16,
     /// Floats, one column to a plane.
     F32,
+    /// 4 bits with a scale for every 128 columns of a row.
+    Grouped4,
+    /// Sums of codebook entries, with a scale for each row. The matrix holds its books.
+    Codebook(codebook::Code),
 }
 
 /// The sizes that follow from a codec.
@@ -51,9 +58,17 @@ pub(crate) struct Geometry {
 }
 
 impl Codec {
-    /// Every codec.
-    pub const ALL: [Self; 7] =
-        [Self::Trellis3, Self::Trellis4, Self::Int8, Self::Grouped8, Self::Mxfp4, Self::Bf16, Self::F32];
+    /// Every codec that has no parameters.
+    pub const ALL: [Self; 8] = [
+        Self::Trellis3,
+        Self::Trellis4,
+        Self::Int8,
+        Self::Grouped8,
+        Self::Mxfp4,
+        Self::Bf16,
+        Self::F32,
+        Self::Grouped4,
+    ];
 
     /// Whether weights and inputs are rotated, and so need a factor for each column.
     pub const fn is_rotated(self) -> bool {
@@ -69,6 +84,8 @@ impl Codec {
             Self::Mxfp4 => (0, 128, 4 * 4 + 1, Grouping::Plain32),
             Self::Bf16 => (0, 32, 16, Grouping::Float),
             Self::F32 => (0, 32, 32, Grouping::Float),
+            Self::Grouped4 => (0, 128, 4 * 4 + 1, Grouping::Plain64),
+            Self::Codebook(code) => return code.geometry(),
         };
         let (lead_bytes, span_bytes) = (lead_planes * PLANE_BYTES, span_planes * PLANE_BYTES);
         Geometry { lead_bytes, span_columns, span_bytes, grouping }
@@ -89,7 +106,8 @@ pub struct Shape {
 impl Shape {
     /// The size of the stored matrix, a multiple of 64.
     pub const fn bytes(self) -> usize {
-        self.row_scales_offset() + if self.codec.is_rotated() { self.panels() * PLANE_BYTES } else { 0 }
+        let has_row_scales = self.codec.is_rotated() || matches!(self.codec, Codec::Codebook(_));
+        self.row_scales_offset() + if has_row_scales { self.panels() * PLANE_BYTES } else { 0 }
     }
 
     /// The size of the weights of one panel.

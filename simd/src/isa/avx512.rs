@@ -28,6 +28,7 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const UNSIGNED_LIMIT: u8 = 128;
     const CHAINS: usize = 8;
+    const HAS_LOOKUP256: bool = true;
     type F32 = __m512;
     type I32 = __m512i;
 
@@ -94,6 +95,11 @@ impl Simd for Avx512 {
             let tops = _mm512_rolv_epi32(tops, _mm512_set1_epi32(4 - bit as i32));
             let index = _mm512_ternarylogic_epi32::<SELECT>(_mm512_set1_epi8(15), nibbles, tops);
             _mm512_permutexvar_epi8(index, _mm512_broadcast_i64x4(_mm256_loadu_si256(table.as_ptr().cast())))
+        };
+        fn lookup256(table: &[u8; 256], bytes: __m512i) -> __m512i = {
+            let [a, b, c, d] = table.as_ptr().cast::<[__m512i; 4]>().read_unaligned();
+            let high = _mm512_movepi8_mask(bytes);
+            _mm512_mask2_permutex2var_epi8(c, _mm512_mask2_permutex2var_epi8(a, bytes, !high, b), high, d)
         };
         fn dot(_limit: u8, sum: __m512i, weights: [__m512i; 2], x: &[u8; 8]) -> __m512i = {
             let [x0, x1] = x.as_chunks::<4>().0 else { unreachable!() };

@@ -13,6 +13,8 @@ pub(crate) trait Simd: Copy {
     const UNSIGNED_LIMIT: u8;
     /// The independent sums that keep [`Self::dot`] busy.
     const CHAINS: usize;
+    /// Whether the set has [`Self::lookup256`].
+    const HAS_LOOKUP256: bool = false;
     type F32: Copy;
     type I32: Copy;
 
@@ -79,6 +81,11 @@ pub(crate) trait Simd: Copy {
     fn exchange_bits(self, a: Self::I32, b: Self::I32) -> [Self::I32; 2] {
         let exchanged = self.mask(self.xor(self.shift_right(a, 1), b), 0x5555_5555);
         [self.xor(a, self.shift_left(exchanged, 1)), self.xor(b, exchanged)]
+    }
+
+    /// `table[byte]` for each byte.
+    fn lookup256(self, _table: &[u8; 256], _bytes: Self::I32) -> Self::I32 {
+        unreachable!("this instruction set has no such look-up")
     }
 
     /// Orders weights for [`Self::dot_two`].

@@ -4,6 +4,7 @@
 //! ([`span`]), so an output has the same bits however many inputs travel with it.
 
 mod ahead;
+mod codebook;
 mod few;
 mod many;
 mod span;
@@ -11,6 +12,7 @@ mod span;
 use core::ops::Range;
 
 use crate::codec::integer::{Bytes, Mxfp4};
+use crate::codec::nibbles::Nibbles;
 use crate::codec::trellis::Trellis;
 use crate::isa::{Simd, dispatch, unroll};
 use crate::{Codec, GridMut, Inputs, Isa, Matrix, PANEL_ROWS};
@@ -28,6 +30,8 @@ pub fn multiply(isa: Isa, matrix: Matrix<'_>, first_row: usize, inputs: Inputs<'
         Codec::Mxfp4 => run::<DecodeOnce<Mxfp4>>(isa, job),
         Codec::Int8 => run::<AsStored<Bytes<false>>>(isa, job),
         Codec::Grouped8 => run::<AsStored<Bytes<true>>>(isa, job),
+        Codec::Grouped4 => run::<DecodeOnce<Nibbles>>(isa, job),
+        Codec::Codebook(code) => codebook::run(isa, code, job),
         Codec::Bf16 => run::<AsStored<Floats<true>>>(isa, job),
         Codec::F32 => run::<AsStored<Floats<false>>>(isa, job),
     }
