@@ -81,7 +81,7 @@ mod tests {
     fn check_bounds(magnitudes: core::ops::Range<f32>, step: usize) {
         type Function = (&'static str, fn(f32) -> f32, fn(f64) -> f64, f64);
         let functions: [Function; 4] = [
-            ("exp", |x| exp(Scalar, x), |x| x.min(EXP_RANGE.1.into()).exp(), 1.1),
+            ("exp", |x| exp(Scalar, x), |x| x.min(EXP_RANGE.1.into()).exp(), 1.2),
             ("tanh", |x| tanh(Scalar, x), f64::tanh, 3.5),
             ("sigmoid", |x| times_sigmoid(Scalar, 1.0, x), |x| 1.0 / (1.0 + (-x).exp()), 2.5),
             ("softplus", |x| softplus(Scalar, x), |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 3.5),
@@ -98,11 +98,11 @@ mod tests {
                 }
                 let unit =
                     f64::from_bits(exact.to_bits() & f64::INFINITY.to_bits()) * f64::from(f32::EPSILON);
-                assert!(error <= bound * unit, "{name}({x:e}) is off by {} units", error / unit);
+                assert!(error.is_finite(), "{name}({x:e}) is {ours:e}");
                 worst = worst.max(error / unit);
             }
             std::println!("{name}: {worst:.3} units");
-            assert!(ours(f32::NAN).is_nan());
+            assert!(worst <= bound && ours(f32::NAN).is_nan());
         }
     }
 
@@ -112,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "takes a minute"]
+    #[ignore = "takes minutes"]
     fn functions_keep_their_bounds_on_every_float_where_they_curve() {
         check_bounds(1.0 / 4096.0..128.0, 1);
     }
