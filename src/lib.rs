@@ -1,24 +1,26 @@
 //! Runs Mixture-of-Experts models far larger than RAM.
 //!
 //! ```no_run
-//! use std::ops::ControlFlow;
-//! use wastenot::text::{Conversation, Event, Message};
-//! use wastenot::{Generation, Model, Options, Token};
+//! use wastenot::text::{Conversation, Message};
+//! use wastenot::{Model, Options};
 //!
 //! let mut model = Model::open("granite", &Options::default())?;
-//! let conversation = Conversation::new([Message::user("What is the capital of Italy?")]);
-//! let input = model.prompter().render(&conversation, &[])?;
-//! let mut parser = model.prompter().format()?.reply_parser(&conversation);
-//! model.generate(input, &Generation::for_model(&model), &mut |token: Token| {
-//!     for event in parser.push(token.id) {
-//!         if let Event::Content(text) = event {
-//!             print!("{text}");
-//!         }
-//!     }
-//!     ControlFlow::Continue(())
-//! })?;
+//! let reply = model.reply(&Conversation::new([Message::user("What is the capital of Italy?")]))?;
+//! println!("{}", reply.content);
 //! # Ok::<(), wastenot::Error>(())
 //! ```
+//!
+//! | to | use |
+//! |---|---|
+//! | get one reply | [`Model::reply`] |
+//! | hold a conversation that computes only its new tokens | [`Chat`] |
+//! | stream text, with tools, images or other sampling | [`Prompter::render`], then [`Model::stream`] |
+//! | work with token ids | [`Model::generate`], [`Model::logits`] |
+//! | run several sequences in one pass | [`Model::advance`] |
+//! | go back, or go on later | [`Model::snapshot`], [`Model::save_state`] |
+//! | see the memory that a model needs | [`MemoryPlan::of`] |
+//!
+//! The layers below are re-exported whole, for their types and for conversion ([`wastenot_io::convert`]).
 
 mod error;
 #[cfg(feature = "download")]
@@ -29,8 +31,9 @@ pub mod text;
 
 pub use error::Error;
 pub use model::{
-    Ending, Generation, ImageLimits, Input, Listener, MemoryPlan, Model, Options, Prompter, Saved, Snapshot,
-    StateError, Step, Token,
+    Chat, Ending, Generation, ImageLimits, Input, Listener, MemoryPlan, Model, Options, Prompter, Saved,
+    Snapshot, StateError, Step, Token, Update, log_sum_exp,
 };
-pub use wastenot_core::{Counters, Logits, Observer, Place, Sampling};
-pub use wastenot_simd::InstructionSet;
+pub use wastenot_core::{Counters, Logits, Observer, Place, Route, Sampling};
+pub use wastenot_simd::{Grid, InstructionSet};
+pub use {wastenot_core, wastenot_io, wastenot_simd};

@@ -48,6 +48,13 @@ impl Model {
         self.sequences[sequence].input.clear();
     }
 
+    /// The logits of the token after `input`, on sequence 0.
+    pub fn logits(&mut self, input: &Input) -> Result<Vec<f32>, Error> {
+        let mut last = Vec::new();
+        self.feed(0, input, Logits::Last, &mut |_, logits: &[f32]| last = logits.into())?;
+        Ok(last)
+    }
+
     /// Brings one sequence up to `input`, in as few passes as the budget allows.
     pub fn feed(
         &mut self,
@@ -104,12 +111,15 @@ impl Model {
         outcome.map_err(|error| self.explain(error))
     }
 
-    /// Whether an input is neither empty nor longer than the context.
+    /// Whether an input is neither empty, nor longer than the context, nor continued in the middle of an image.
     pub fn check(&self, input: &Input) -> Result<(), Error> {
         match input.len() {
             0 => Err(Error::Invalid("the prompt is empty".into())),
             tokens if tokens > self.context() => {
                 Err(Error::Engine(wastenot_core::Error::ContextFull { tokens, context: self.context() }))
+            }
+            _ if !input.images_are_in_place() => {
+                Err(Error::Invalid("the prompt has a token inside an image".into()))
             }
             _ => Ok(()),
         }

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::ControlFlow;
 
-use wastenot_core::{Candidate, Logits, Observer, Place, Sampler, Sampling};
+use wastenot_core::{Candidate, Counters, Logits, Observer, Place, Sampler, Sampling};
 use wastenot_simd::Grid;
 
 use super::{Input, Model, Step};
@@ -58,6 +58,14 @@ pub struct Token<'a> {
     pub id: u32,
     /// The logits that it was drawn from.
     pub logits: &'a [f32],
+    /// [`Model::counters`] at this moment.
+    pub counters: Counters,
+}
+
+/// Subtracted from a logit, this gives its token's log-probability.
+pub fn log_sum_exp(logits: &[f32]) -> f64 {
+    let largest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
+    largest + logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum::<f64>().ln()
 }
 
 /// Hears of a generation as it goes, and may stop it. A closure over a [`Token`] is one.
@@ -65,9 +73,9 @@ pub trait Listener {
     /// The next token.
     fn token(&mut self, token: Token<'_>) -> ControlFlow<()>;
 
-    /// How many positions of the prompt are done, counting a pass's by its share of the layers. Stopping here
-    /// may empty the sequence.
-    fn prompt_progress(&mut self, _done: usize) -> ControlFlow<()> {
+    /// How many of the prompt's new positions are done, counting a pass's by its share of the layers. Stopping
+    /// here may empty the sequence.
+    fn prompt_progress(&mut self, _done: usize, _total: usize) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
 }
@@ -81,7 +89,7 @@ impl<F: FnMut(Token<'_>) -> ControlFlow<()>> Listener for F {
 /// Why generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// A stop token was drawn.
+    /// A stop token was drawn, or a parser met a stop string.
     StopToken,
     /// `max_tokens` were drawn.
     TokenLimit,
@@ -96,12 +104,15 @@ struct Watch<'a> {
     /// Present while the prompt runs.
     listener: Option<&'a mut dyn Listener>,
     done: usize,
+    total: usize,
     layers: usize,
 }
 
 impl Watch<'_> {
     fn report(&mut self, done: usize) -> ControlFlow<()> {
-        self.listener.as_mut().map_or(ControlFlow::Continue(()), |listener| listener.prompt_progress(done))
+        self.listener
+            .as_mut()
+            .map_or(ControlFlow::Continue(()), |listener| listener.prompt_progress(done, self.total))
     }
 }
 
@@ -130,18 +141,19 @@ impl Model {
         generation.check()?;
         self.check(&input)?;
         let (config, prompt_len) = (self.stored.layout.config, input.len());
+        let reused = self.reusable(0, &input);
         let mut sampler = Sampler::new(generation.sampling, generation.seed, self.isa);
         let (mut logits, mut spoiled) = (Vec::new(), Vec::new());
         let mut candidates = vec![Candidate::default(); config.vocabulary];
         while input.len() - prompt_len < generation.max_tokens {
             logits.clear();
             while logits.is_empty() {
-                let done = self.reusable(0, &input);
+                let (done, total) = (self.reusable(0, &input) - reused, prompt_len - reused);
                 let listener = (input.len() == prompt_len).then_some(&mut *listener as &mut dyn Listener);
                 let step = Step { sequence: 0, input: &input, most: usize::MAX, logits: Logits::Last };
                 match self.advance(
                     &[step],
-                    &mut Watch { logits: &mut logits, listener, done, layers: config.layers },
+                    &mut Watch { logits: &mut logits, listener, done, total, layers: config.layers },
                 ) {
                     Err(Error::Engine(wastenot_core::Error::Cancelled)) => return Ok(Ending::Stopped),
                     outcome => outcome?,
@@ -149,7 +161,7 @@ impl Model {
             }
             spoiled.clone_from(&logits);
             let id = sampler.sample(&mut spoiled, &mut candidates);
-            let flow = listener.token(Token { id, logits: &logits });
+            let flow = listener.token(Token { id, logits: &logits, counters: self.counters() });
             if generation.stop_ids.contains(&id) {
                 return Ok(Ending::StopToken);
             } else if flow.is_break() {

@@ -47,6 +47,11 @@ impl Input {
         &self.turn_ends
     }
 
+    /// The file of each image.
+    pub fn image_files(&self) -> impl Iterator<Item = &Arc<[u8]>> {
+        self.images.iter().map(|image| &image.file)
+    }
+
     /// Adds a token.
     pub fn push(&mut self, token: u32) {
         self.tokens.push(token);
@@ -69,6 +74,26 @@ impl Input {
         let differing = self.images.iter().zip(&other.images).find(|(ours, theirs)| ours != theirs);
         differing
             .map_or(tokens, |(ours, theirs)| tokens.min(ours.positions.start).min(theirs.positions.start))
+    }
+
+    /// Whether the images are in order, on rows that wait for them. The input may end inside the last.
+    pub(super) fn images_are_in_place(&self) -> bool {
+        self.images.is_sorted_by(|image, next| image.positions.end <= next.positions.start)
+            && self.images.iter().all(|PlacedImage { positions, .. }| {
+                let rows = self.tokens.get(positions.start..positions.end.min(self.len()));
+                rows.is_some_and(|rows| !rows.is_empty() && rows.iter().all(|&token| token == IMAGE_ROW))
+            })
+    }
+
+    /// Adds the positions of `other` from `start` on, which is not inside an image.
+    pub(super) fn append(&mut self, other: &Self, mut start: usize) {
+        let first_image = other.images.partition_point(|image| image.positions.start < start);
+        for PlacedImage { positions, file } in &other.images[first_image..] {
+            self.tokens.extend(&other.tokens[start..positions.start]);
+            self.push_image(file.clone(), positions.len());
+            start = positions.end;
+        }
+        self.tokens.extend(&other.tokens[start..]);
     }
 
     /// Grows this prefix of `whole` to `len` positions.

@@ -1,10 +1,12 @@
 //! The budget of the whole process: the engine's plan, and a reserve for everything around it.
 
+use std::path::Path;
+
 use wastenot_core::layout::Layout;
 use wastenot_core::{Candidate, Plan};
-use wastenot_io::{RECORD_ALIGN, machine};
+use wastenot_io::{RECORD_ALIGN, machine, model_files};
 
-use super::{Options, images};
+use super::{Options, Snapshot, images};
 use crate::Error;
 
 /// The program, its tokenizer, the readers' stacks, and the huge page that may end the engine's memory.
@@ -32,7 +34,12 @@ pub struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    /// Plans without reading any weights.
+    /// The plan that [`Model::open`](crate::Model::open) would make, without reading any weights.
+    pub fn of(folder: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
+        Self::new(&model_files::open(folder.as_ref(), options.direct_io)?.0.layout, options)
+    }
+
+    /// [`Self::of`] for a model that need not be on disk.
     pub fn new(layout: &Layout, options: &Options) -> Result<Self, Error> {
         let floor = Self::floor(layout, options)?;
         let (budget_bytes, automatic) = match options.budget_bytes {
@@ -79,6 +86,8 @@ impl MemoryPlan {
             layout.records() as u64 * INDEX_ENTRY_BYTES,
             options.sequences as u64 * sequence_bytes,
             limits.map_or(0, |limits| images::host_bytes(limits, config, options)),
+            Snapshot::planned_bytes(layout, options.exact, options.context)
+                .saturating_mul(options.snapshots as u64),
             options.reserved_bytes,
         ]
         .into_iter()

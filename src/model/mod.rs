@@ -1,12 +1,14 @@
 //! An open model: its engine, its files, and what each of its sequences holds.
 
 mod advance;
+mod chat;
 mod generate;
 mod images;
 mod input;
 mod memory;
 mod options;
 mod prompter;
+mod reply;
 mod state;
 mod state_file;
 
@@ -24,16 +26,20 @@ use wastenot_simd::Isa;
 use crate::Error;
 use advance::Held;
 pub use advance::Step;
-pub use generate::{Ending, Generation, Listener, Token};
+pub use chat::Chat;
+pub use generate::{Ending, Generation, Listener, Token, log_sum_exp};
 pub use input::Input;
 pub use memory::MemoryPlan;
 pub use options::{ImageLimits, Options};
 pub use prompter::Prompter;
+pub use reply::Update;
 use state::Origin;
 pub use state::Snapshot;
 pub use state_file::{Saved, StateError};
 
 /// A model, ready to run. Models share nothing, so several can be open at once.
+///
+/// Its sequences are numbered from 0 to below [`Options::sequences`]; a method panics if given another number.
 pub struct Model {
     runner: Runner,
     isa: Isa,
@@ -82,6 +88,11 @@ impl Model {
     /// The instruction set of its kernels.
     pub fn isa(&self) -> Isa {
         self.isa
+    }
+
+    /// The number of logits at a position.
+    pub fn vocabulary(&self) -> usize {
+        self.stored.layout.config.vocabulary
     }
 
     /// The most positions in a sequence.

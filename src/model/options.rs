@@ -22,6 +22,8 @@ pub struct Options {
     pub context: usize,
     /// Sequences that can exist, and advance, at once.
     pub sequences: usize,
+    /// Snapshots of a full context for which the budget keeps room.
+    pub snapshots: usize,
     /// Threads that compute. `None` takes one for each of `cpus`, or else for each fast core.
     pub threads: Option<usize>,
     /// The CPUs to run on, or empty for all. This also confines the threads that call the model.
@@ -63,6 +65,7 @@ impl Default for Options {
             reserved_bytes: 0,
             context: 4096,
             sequences: 1,
+            snapshots: 0,
             threads: None,
             cpus: Vec::new(),
             instruction_set: None,

@@ -42,6 +42,11 @@ impl Prompter {
             .ok_or_else(|| Error::Invalid("this model takes no images, or was opened without them".into()))
     }
 
+    /// The positions that an image would take, from the header of its file.
+    pub fn image_positions(&self, file: &[u8]) -> Result<usize, Error> {
+        Ok(self.image_reader()?.outline(file)?.positions)
+    }
+
     /// The prompt for the assistant's next turn, with a file for each of [`Conversation::image_urls`].
     pub fn render(&self, conversation: &Conversation, files: &[Arc<[u8]>]) -> Result<Input, Error> {
         let sizes: Result<Vec<_>, Error> =
@@ -87,7 +92,7 @@ impl Prompter {
         let mut input = Input::default();
         for (position, &id) in prompt.ids.iter().enumerate() {
             match pads.next_if(|pad| pad.position == position).map(|pad| &files[pad.image]) {
-                Some(file) => input.push_image(file.clone(), self.image_reader()?.outline(file)?.positions),
+                Some(file) => input.push_image(file.clone(), self.image_positions(file)?),
                 None => input.push(id),
             }
             if turn_ends.next_if_eq(&&(position + 1)).is_some() {

@@ -60,7 +60,7 @@ impl Model {
         Snapshot::planned_bytes(&self.stored.layout, self.origin.exact, positions)
     }
 
-    /// Copies a sequence. The copy counts against the budget only through `reserved_bytes`.
+    /// Copies a sequence. The budget covers the copy only through `snapshots` or `reserved_bytes` of its options.
     pub fn snapshot(&self, sequence: usize) -> Snapshot {
         let mut snapshot = Snapshot::default();
         self.snapshot_into(sequence, &mut snapshot);

@@ -8,7 +8,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use crc32fast::Hasher;
-use wastenot_core::IMAGE_ROW;
+use wastenot_core::Sequence;
 
 use super::input::PlacedImage;
 use super::state::Origin;
@@ -39,6 +39,9 @@ pub enum StateError {
     /// It was saved with other weights.
     #[error("saved with another model")]
     OtherModel,
+    /// It holds a sequence, but no [`Chat`](crate::Chat) saved it.
+    #[error("a saved sequence without the messages of a chat")]
+    NoMessages,
     /// It could not be read or written.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -47,7 +50,7 @@ pub enum StateError {
 /// What a state file holds besides the state.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Saved {
-    /// What the sequence had computed.
+    /// What the sequence had computed. That of a [`Chat`](crate::Chat) may go on beyond it.
     pub input: Input,
     /// The bytes that were given to [`Model::save_state`].
     pub attachment: Vec<u8>,
@@ -68,15 +71,26 @@ impl Model {
         path: impl AsRef<Path>,
         attachment: &[u8],
     ) -> Result<(), Error> {
-        let (input, state) = (self.held(sequence), self.state(sequence).state());
+        self.save_ahead(sequence, self.held(sequence), path.as_ref(), attachment)
+    }
+
+    /// [`Self::save_state`] with an input of which the sequence holds only the start.
+    pub(super) fn save_ahead(
+        &self,
+        sequence: usize,
+        input: &Input,
+        path: &Path,
+        attachment: &[u8],
+    ) -> Result<(), Error> {
+        let state = self.state(sequence);
         let write = |file: &mut File| {
             let mut out = Writer { file: BufWriter::new(file), crc: Hasher::new() };
-            out.front(self.origin, input, attachment, state.iter().map(|part| part.len()).sum())?;
-            state.iter().try_for_each(|part| out.bytes(part))?;
+            out.front(self.origin, state, input, attachment)?;
+            state.state().iter().try_for_each(|part| out.bytes(part))?;
             out.seal()?;
             out.file.flush()
         };
-        in_file(path.as_ref(), |path| Ok(wastenot_io::file::replace_with(path, write)?))
+        in_file(path, |path| Ok(wastenot_io::file::replace_with(path, write)?))
     }
 
     /// Makes a sequence hold what a file holds, so that an input that goes on from [`Saved::input`] computes
@@ -98,9 +112,10 @@ impl Model {
                 Err(StateError::OtherModel)
             }
         })?;
-        let input = &front.saved.input;
+        let mut input = Input::default();
+        input.extend_from(&front.saved.input, front.computed);
         if !input.is_empty() {
-            self.check(input)?;
+            self.check(&input)?;
         }
         let state_bytes: usize = self.state(sequence).state_bytes(input.len()).iter().sum();
         if (front.state_version, front.origin, front.state_bytes)
@@ -114,7 +129,7 @@ impl Model {
             if !self.held(sequence).is_empty() {
                 reader.check_ahead(state_bytes)?;
             }
-            self.overwrite(sequence, input, |parts| {
+            self.overwrite(sequence, &input, |parts| {
                 parts.into_iter().try_for_each(|part| reader.fill(part))?;
                 reader.seal()
             })
@@ -132,6 +147,8 @@ struct Front {
     origin: Origin,
     state_version: u32,
     state_bytes: u64,
+    /// The positions of the input that the state covers.
+    computed: usize,
     saved: Saved,
 }
 
@@ -144,15 +161,16 @@ impl Writer<'_> {
     fn front(
         &mut self,
         origin: Origin,
+        state: &Sequence<'_>,
         input: &Input,
         attachment: &[u8],
-        state_bytes: usize,
     ) -> io::Result<()> {
+        let state_bytes: usize = state.state_bytes(state.len()).iter().sum();
         self.bytes(&MAGIC)?;
         self.words(&[FILE_VERSION, STATE_VERSION, origin.exact.into(), origin.config_crc32])?;
         self.bytes(&origin.fingerprint.to_le_bytes())?;
         self.bytes(&(state_bytes as u64).to_le_bytes())?;
-        self.words(&[input.len() as u32, input.images.len() as u32])?;
+        self.words(&[state.len() as u32, input.len() as u32, input.images.len() as u32])?;
         self.words(&input.tokens)?;
         for image in &input.images {
             self.words(&[image.positions.start as u32, image.positions.end as u32])?;
@@ -207,7 +225,7 @@ impl Reader {
         }
         let (state_version, exact, config_crc32) = (self.word()?, self.word()? != 0, self.word()?);
         let (fingerprint, state_bytes) = (self.long()?, self.long()?);
-        let (positions, images) = (self.word()?, self.word()?);
+        let (computed, positions, images) = (self.word()?, self.word()?, self.word()?);
         let tokens = self.vector(4 * u64::from(positions))?;
         let mut input =
             Input::from(Vec::from_iter(tokens.as_chunks().0.iter().copied().map(u32::from_le_bytes)));
@@ -220,10 +238,19 @@ impl Reader {
         }
         let saved = Saved { input, attachment: self.counted()? };
         self.seal()?;
-        if self.left_bytes.checked_sub(4) != Some(state_bytes) || !images_are_in_place(&saved.input) {
+        if self.left_bytes.checked_sub(4) != Some(state_bytes)
+            || computed > positions
+            || !saved.input.images_are_in_place()
+        {
             return Err(StateError::Damaged);
         }
-        Ok(Front { origin: Origin { fingerprint, config_crc32, exact }, state_version, state_bytes, saved })
+        Ok(Front {
+            origin: Origin { fingerprint, config_crc32, exact },
+            state_version,
+            state_bytes,
+            computed: computed as usize,
+            saved,
+        })
     }
 
     fn fill(&mut self, bytes: &mut [u8]) -> Result<(), StateError> {
@@ -278,13 +305,4 @@ impl Reader {
         self.left_bytes = left_bytes;
         Ok(())
     }
-}
-
-/// Whether the images are in order, on rows that wait for them. The input may end inside the last.
-fn images_are_in_place(input: &Input) -> bool {
-    input.images.is_sorted_by(|image, next| image.positions.end <= next.positions.start)
-        && input.images.iter().all(|PlacedImage { positions, .. }| {
-            let rows = input.tokens.get(positions.start..positions.end.min(input.len()));
-            rows.is_some_and(|rows| !rows.is_empty() && rows.iter().all(|&token| token == IMAGE_ROW))
-        })
 }

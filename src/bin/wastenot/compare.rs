@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
-use wastenot::Logits;
+use wastenot::{Logits, log_sum_exp};
 
-use crate::eval::{each_position, log_sum_exp};
+use crate::eval::each_position;
 use crate::report;
 use crate::resources::{self, Resources};
 

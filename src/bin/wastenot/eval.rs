@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use indicatif::ProgressBar;
 use serde_json::json;
-use wastenot::{Input, Logits, Model, Observer, Place};
+use wastenot::{Input, Logits, Model, Observer, Place, log_sum_exp};
 use wastenot_simd::Grid;
 
 use crate::prompt::{ImageFlags, TextFlags};
@@ -91,11 +91,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     }
     Ok(out.flush()?)
-}
-
-pub fn log_sum_exp(logits: &[f32]) -> f64 {
-    let largest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
-    largest + logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum::<f64>().ln()
 }
 
 /// Runs `input` under a progress bar, and hands each wanted position's logits to `consume`.

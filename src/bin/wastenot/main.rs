@@ -1,11 +1,13 @@
 //! The command line. Results go to stdout; progress and statistics go to stderr.
 
 mod bench;
+mod chat;
 mod compare;
 mod convert;
 mod describe;
 mod eval;
 mod locate;
+mod printer;
 mod progress;
 mod prompt;
 mod pull;
@@ -32,6 +34,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Arguments),
+    Chat(chat::Arguments),
     Eval(eval::Arguments),
     Compare(compare::Arguments),
     Bench(bench::Arguments),
@@ -45,6 +48,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::run(arguments),
+        Command::Chat(arguments) => chat::run(arguments),
         Command::Eval(arguments) => eval::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use wastenot::text::Thinking;
 use wastenot::{ImageLimits, Options};
 
 /// Far more text than any context holds, and more than any photograph.
@@ -38,6 +39,22 @@ impl TextFlags {
     /// The text as its writer saw it, whatever ended its lines.
     pub fn read_as_seen(&self) -> Result<String> {
         Ok(self.read()?.replace("\r\n", "\n"))
+    }
+}
+
+#[derive(Args)]
+pub struct ConversationFlags {
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// How hard K3 thinks before it answers; the thinking goes to stderr
+    #[arg(long, value_parser = ["none", "low", "high", "max"], default_value = "max")]
+    effort: String,
+}
+
+impl ConversationFlags {
+    pub fn thinking(&self) -> Thinking {
+        if self.effort == "none" { Thinking::Off } else { Thinking::Effort(self.effort.clone()) }
     }
 }
 

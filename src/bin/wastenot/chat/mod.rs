@@ -1,0 +1,239 @@
+//! `chat`: a conversation in the terminal.
+
+mod line;
+
+use std::io::{self, IsTerminal};
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use rustyline::config::{Behavior, Config};
+use rustyline::error::ReadlineError;
+use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
+use wastenot::text::Role;
+use wastenot::{Chat, Ending, Error, Generation, ImageLimits, Model, Saved, StateError};
+
+use crate::printer::{Printer, seed_note};
+use crate::prompt::{self, ConversationFlags};
+use crate::report::{note, size};
+use crate::resources::{self, Resources};
+use crate::sampling::SamplingFlags;
+use line::{HELP, Line};
+
+/// The part of the budget that is kept for a conversation's image files.
+const IMAGE_FILE_BYTES: usize = 64 << 20;
+
+/// Hold a conversation
+#[derive(Args)]
+#[command(after_help = format!("In the conversation:\n{HELP}\n\nExample:\n  wastenot chat demo"))]
+pub struct Arguments {
+    /// A container's folder, or a model's name; demo is downloaded on first use
+    model: String,
+    #[command(flatten)]
+    conversation: ConversationFlags,
+    /// Go on with a conversation that /save wrote
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["system", "effort"])]
+    load: Option<PathBuf>,
+    /// Scale larger images down to about this many patches of 14 × 14 pixels
+    #[arg(long, value_name = "N", default_value_t = ImageLimits::default().patches)]
+    max_patches: usize,
+    /// Keep no memory for images
+    #[arg(long, conflicts_with = "max_patches")]
+    no_images: bool,
+    /// Show no progress or thinking
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let mut session = Session::open(&arguments)?;
+    let at_terminal = io::stdin().is_terminal();
+    if !arguments.quiet {
+        note(format_args!("/help lists the commands{}", seed_note(&session.generation)));
+    }
+    if let Some(path) = &arguments.load {
+        session.load(path)?;
+    }
+    // A person's editing stays out of a redirected stdout. History is not kept on disk: it is private.
+    let behavior = if at_terminal { Behavior::PreferTerm } else { Behavior::Stdio };
+    let config = Config::builder().auto_add_history(true).max_history_size(1000)?.behavior(behavior).build();
+    let mut editor = DefaultEditor::with_config(config)?;
+    editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+    signal_hook::flag::register(signal_hook::consts::SIGINT, session.interrupted.clone())?;
+
+    loop {
+        let text = match editor.readline(if at_terminal { "> " } else { "" }) {
+            Ok(text) => text,
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(ReadlineError::Interrupted) => {
+                note("Ctrl-D or /quit leaves");
+                continue;
+            }
+            Err(error) => return Err(error).context("standard input"),
+        };
+        session.interrupted.store(false, Ordering::Relaxed);
+        match Line::parse(text.trim_start_matches('\u{feff}')).and_then(|line| session.obey(line)) {
+            Ok(ControlFlow::Continue(())) => {}
+            Ok(ControlFlow::Break(written)) => return Ok(written?),
+            Err(error) if at_terminal => note(format_args!("error: {error:#}")),
+            // A script's later lines would build on what did not happen.
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+struct Session {
+    model: Model,
+    chat: Chat,
+    /// What `/reset` goes back to.
+    fresh: Chat,
+    generation: Generation,
+    /// For the next message.
+    images: Vec<Arc<[u8]>>,
+    last_turn: Option<String>,
+    interrupted: Arc<AtomicBool>,
+    quiet: bool,
+}
+
+impl Session {
+    fn open(arguments: &Arguments) -> Result<Self> {
+        let mut options = arguments.resources.options()?;
+        options.snapshots = 1;
+        if !arguments.no_images {
+            options.images = Some(ImageLimits { patches: arguments.max_patches, ..ImageLimits::default() });
+            options.reserved_bytes = IMAGE_FILE_BYTES as u64;
+        }
+        let model = resources::open(&arguments.model, &options)?;
+        model.prompter().format()?;
+        let mut fresh =
+            Chat::new(arguments.conversation.system.as_deref(), arguments.conversation.thinking());
+        fresh.stop_strings.clone_from(&arguments.sampling.stop);
+        Ok(Self {
+            generation: arguments.sampling.generation(&model)?,
+            model,
+            chat: fresh.clone(),
+            fresh,
+            images: Vec::new(),
+            last_turn: None,
+            interrupted: Arc::default(),
+            quiet: arguments.quiet,
+        })
+    }
+
+    /// Breaks at `/quit`, or with the error of a stdout that takes no more.
+    fn obey(&mut self, line: Line<'_>) -> Result<ControlFlow<io::Result<()>>> {
+        match line {
+            Line::Blank if self.images.is_empty() => {}
+            Line::Blank => return self.answer(""),
+            Line::Message(text) => return self.answer(text),
+            Line::Image(path) => self.attach(&path)?,
+            Line::Save(path) => self.save(&path)?,
+            Line::Load(path) => self.load(&path)?,
+            Line::Reset => {
+                (self.chat, self.images, self.last_turn) = (self.fresh.clone(), Vec::new(), None);
+                note("a new conversation");
+            }
+            Line::Stats => {
+                note(format_args!(
+                    "{}, in {} of memory",
+                    self.extent(),
+                    size(self.model.memory().total_bytes())
+                ));
+                self.last_turn.iter().for_each(|statistics| note(format_args!("last turn: {statistics}")));
+            }
+            Line::Help => note(HELP),
+            Line::Quit => return Ok(ControlFlow::Break(Ok(()))),
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn answer(&mut self, text: &str) -> Result<ControlFlow<io::Result<()>>> {
+        let mut printer = Printer::new(&self.model, self.quiet);
+        let outcome = self.chat.send(&mut self.model, text, &self.images, &self.generation, |update| {
+            printer.show(update)?;
+            if self.interrupted.load(Ordering::Relaxed) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        let has_begun = match printer.finish() {
+            Ok(has_begun) => has_begun,
+            Err(error) => return Ok(ControlFlow::Break(Err(error))),
+        };
+        // Otherwise an image that cannot be decoded would fail every later message.
+        let images = if std::mem::take(&mut self.images).is_empty() { "" } else { " and its images" };
+        const FOR_MORE_ROOM: &str = "/reset, or /save and then start with a larger --ctx and --load";
+        match outcome.map(|(_, ending)| ending) {
+            Err(error @ Error::Engine(wastenot_core::Error::ContextFull { .. })) => {
+                bail!("left out the message{images}: {error}; {FOR_MORE_ROOM}")
+            }
+            Err(error) => bail!("left out the message{images}: {error}"),
+            Ok(_) if !has_begun => note(format_args!("left out the message{images}")),
+            Ok(ending) => {
+                if ending == Ending::ContextFull {
+                    note(format_args!(
+                        "the context of {} tokens is full; {FOR_MORE_ROOM}",
+                        self.model.context()
+                    ));
+                }
+                self.last_turn = Some(printer.statistics(&self.model, &self.generation));
+            }
+        }
+        // So that a question asked again gets another answer.
+        self.generation.seed = self.generation.seed.wrapping_add(1);
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn attach(&mut self, path: &Path) -> Result<()> {
+        let file: Arc<[u8]> = prompt::read_file(path)?.into();
+        let positions =
+            self.model.prompter().image_positions(&file).with_context(|| path.display().to_string())?;
+        let files = self.chat.transcript().image_files().chain(&self.images).chain([&file]);
+        ensure!(
+            files.map(|file| file.len()).sum::<usize>() <= IMAGE_FILE_BYTES,
+            "the image files of a conversation may have {} in all",
+            size(IMAGE_FILE_BYTES as u64)
+        );
+        self.images.push(file);
+        note(format_args!("{positions} tokens of image go with the next message"));
+        Ok(())
+    }
+
+    fn save(&mut self, path: &Path) -> Result<()> {
+        let is_foreign =
+            || matches!(Saved::read(path), Err(Error::State { problem: StateError::Foreign, .. }));
+        let is_precious =
+            path.metadata().is_ok_and(|file| !file.is_file() || (file.len() > 0 && is_foreign()));
+        ensure!(!is_precious, "{} is not a saved conversation, so it is not replaced", path.display());
+        self.chat.save(&mut self.model, path)?;
+        note(format_args!("saved {}", self.extent()));
+        Ok(())
+    }
+
+    fn load(&mut self, path: &Path) -> Result<()> {
+        self.chat.load(&mut self.model, path)?;
+        (self.images, self.last_turn) = (Vec::new(), None);
+        let is_stale = self.model.held(0).is_empty() && !self.chat.transcript().is_empty();
+        let remark = if is_stale {
+            "; its state does not suit this mode, so the next turn computes it again"
+        } else {
+            ""
+        };
+        note(format_args!("loaded {}{remark}", self.extent()));
+        Ok(())
+    }
+
+    fn extent(&self) -> String {
+        let turns = self.chat.messages().iter().filter(|message| message.role == Role::User).count();
+        let (plural, context) = (if turns == 1 { "" } else { "s" }, self.model.context());
+        format!("{turns} turn{plural}, {} of {context} tokens", self.chat.transcript().len().min(context))
+    }
+}
