@@ -6,6 +6,7 @@ mod compare;
 mod convert;
 mod describe;
 mod eval;
+mod layout;
 mod locate;
 mod printer;
 mod progress;
@@ -43,6 +44,7 @@ enum Command {
     Pull(pull::Arguments),
     Convert(convert::Arguments),
     Synth(synth::Arguments),
+    Layout(layout::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -57,6 +59,7 @@ fn main() -> ExitCode {
         Command::Pull(arguments) => pull::run(arguments),
         Command::Convert(arguments) => convert::run(arguments),
         Command::Synth(arguments) => synth::run(arguments),
+        Command::Layout(arguments) => layout::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,38 @@
+//! `layout`: a container's layout as Rust, so that a host without `wastenot-io` needs no parser.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use wastenot_io::container::Container;
+use wastenot_io::convert::StoredModel;
+
+/// Print a container's layout as Rust source, for a port of the engine
+#[derive(Args)]
+#[command(after_help = "Example:\n  wastenot layout path/to/container | rustfmt > src/model.rs")]
+pub struct Arguments {
+    /// A container's folder
+    container: PathBuf,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let container = Container::open(&arguments.container, false)?;
+    let lengths: Vec<_> = container.record_bytes().collect();
+    // The derived `Debug` is Rust, except that it leaves out the type of each variant.
+    let layout =
+        [("attention", "Attention"), ("glu", "Glu"), ("routing", "Routing"), ("embeddings", "Float")]
+            .into_iter()
+            .fold(format!("{:?}", StoredModel::of(&container)?.layout), |text, (field, type_name)| {
+                text.replace(&format!("{field}: "), &format!("{field}: {type_name}::"))
+            });
+    Ok(writeln!(
+        io::stdout(),
+        "//! Written by `wastenot layout`.\n\n\
+         use wastenot_core::{{config::*, layout::*}};\n\
+         use wastenot_simd::Codec::*;\n\n\
+         pub const LAYOUT: Layout = {layout};\n\n\
+         pub static RECORD_BYTES: [u32; {}] = {lengths:?};",
+        lengths.len()
+    )?)
+}
