@@ -22,6 +22,21 @@ fn each_case(check: impl Fn(&Converted, Options, &[u32], &[u32])) {
     }
 }
 
+/// The tests below in small, for emulators: everything that may differ does so at once.
+#[test]
+fn on_a_short_prompt() {
+    let (converted, tokens) = (Converted::new(&Fixture::K3.path(), Settings::default()), [1, 2, 3, 4, 5]);
+    let expected = Recording::of(&mut converted.open_whole(options(false)), &tokens);
+    for isa in isa::supported() {
+        let mut runner = converted.open(&converted.plan(Options { threads: 1, ..options(false) }, 0.0), isa);
+        let mut recording = Recording::default();
+        for piece in tokens.chunks(2) {
+            runner.feed(Run::text(0, piece, Logits::All), &mut recording).unwrap();
+        }
+        assert!(recording.logit_bits() == expected.logit_bits(), "{isa:?}");
+    }
+}
+
 #[test]
 fn across_instruction_sets() {
     each_case(|converted, options, tokens, expected| {
