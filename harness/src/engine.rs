@@ -1,17 +1,20 @@
 //! Converts a checkpoint, opens the engine on it, and records what it computes.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 use std::sync::Arc;
 
+use serde_json::json;
 use tempfile::TempDir;
 use wastenot_core::layout::Layout;
 use wastenot_core::{Logits, Observer, Options, Place, Plan, Route, Run};
 use wastenot_io::checkpoint::Folder;
+use wastenot_io::config::ModelConfig;
 use wastenot_io::container::Container;
-use wastenot_io::convert::{Settings, StoredModel, convert};
+use wastenot_io::convert::{Bits, Settings, StoredModel, convert};
 use wastenot_io::pool::Pool;
 use wastenot_io::runner::Runner;
+use wastenot_io::synth::synth;
 use wastenot_io::{RECORD_ALIGN, isa};
 use wastenot_simd::{Grid, Isa};
 
@@ -39,6 +42,24 @@ impl Converted {
             &|_| {},
         )
         .unwrap();
+        Self::in_folder(folder)
+    }
+
+    /// A Granite of the smallest widths and of random weights, with the given numbers of layers and experts.
+    pub fn synthetic(layers: usize, experts: usize, chosen: usize) -> Self {
+        let config = ModelConfig::from_json(json!({
+            "model_type": "granitemoe", "hidden_act": "silu", "tie_word_embeddings": true, "vocab_size": 32,
+            "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1,
+            "num_hidden_layers": layers, "num_local_experts": experts, "num_experts_per_tok": chosen,
+            "rms_norm_eps": 1e-6, "rope_theta": 1e4, "attention_multiplier": 0.125,
+            "embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0,
+        }));
+        let (folder, settings) = (tempfile::tempdir().unwrap(), Settings::native());
+        synth(&config.unwrap(), folder.path(), &settings, Some(4 << 20), [].into(), 1, &|_| {}).unwrap();
+        Self::in_folder(folder)
+    }
+
+    fn in_folder(folder: TempDir) -> Self {
         let container = Arc::new(Container::open(folder.path(), false).unwrap());
         Self { layout: StoredModel::of(&container).unwrap().layout, container, _folder: folder }
     }
@@ -71,6 +92,11 @@ pub fn options(exact: bool) -> Options {
     Options { threads: 2, exact, image_patches: 256, read_align: RECORD_ALIGN, ..Options::new(300) }
 }
 
+/// Settings that give experts and trunk the same precision.
+pub fn all_in(bits: Bits) -> Settings {
+    Settings { expert_bits: bits, trunk_bits: bits, ..Settings::default() }
+}
+
 /// All that an observer sees, flattened in the order that it comes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recording {
@@ -91,6 +117,12 @@ impl Recording {
         recording
     }
 
+    /// [`Self::logit_bits`] for some `positions` of `all` that were recorded.
+    pub fn bits_at(&self, positions: Range<usize>, all: usize) -> &[u32] {
+        let vocabulary = self.logits.len() / all;
+        &self.logit_bits()[positions.start * vocabulary..positions.end * vocabulary]
+    }
+
     /// The logits as bits, to compare exactly.
     pub fn logit_bits(&self) -> &[u32] {
         bytemuck::cast_slice(&self.logits)
@@ -109,5 +141,29 @@ impl Observer for Recording {
     fn layer_done(&mut self, _: usize, hidden: Grid<'_>) -> ControlFlow<()> {
         self.hidden.extend((0..hidden.rows()).flat_map(|row| hidden.row(row)));
         ControlFlow::Continue(())
+    }
+}
+
+/// Records a pass in which `choose` sets the routes, given the layer and the position.
+#[allow(missing_docs)]
+pub struct Steered<F> {
+    pub recording: Recording,
+    pub choose: F,
+}
+
+impl<F: FnMut(usize, usize, &mut [Route])> Steered<F> {
+    /// Starts with an empty recording.
+    pub fn by(choose: F) -> Self {
+        Self { recording: Recording::default(), choose }
+    }
+}
+
+impl<F: FnMut(usize, usize, &mut [Route])> Observer for Steered<F> {
+    fn logits(&mut self, place: Place, logits: &[f32]) {
+        self.recording.logits(place, logits);
+    }
+
+    fn routed(&mut self, layer: usize, place: Place, routes: &mut [Route]) {
+        (self.choose)(layer, place.position, routes);
     }
 }

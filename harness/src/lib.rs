@@ -1,13 +1,16 @@
 //! An independent reference and the tests that judge the engine by it.
 
 mod config;
+mod decoded;
 mod deviation;
 pub mod engine;
 mod fixture;
 pub mod kernels;
 pub mod random;
 pub mod reference;
+pub mod storage;
 
+pub use decoded::decoded_model;
 pub use deviation::Deviation;
 pub use fixture::{Fixture, Golden};
 

@@ -5,7 +5,7 @@
 mod attention;
 mod codebook;
 mod encoder;
-mod formats;
+pub(crate) mod formats;
 mod kda;
 mod prepare;
 mod product;

@@ -1,0 +1,108 @@
+//! The reference model with the weights that a quantised container really holds.
+
+use std::path::Path;
+
+use serde_json::json;
+use wastenot_core::config::Attention;
+use wastenot_core::host::RecordId;
+use wastenot_core::layout::{Content, Part, Strip, Tensor};
+use wastenot_io::RECORD_ALIGN;
+use wastenot_io::pages::Pages;
+use wastenot_io::readers::Records;
+
+use crate::config::Config;
+use crate::engine::Converted;
+use crate::kernels::formats::decode;
+use crate::reference::Model;
+
+/// Loads `checkpoint`, and replaces each matrix that lost precision on its way into `converted`.
+pub fn decoded_model(checkpoint: &Path, converted: &Converted) -> Model {
+    let mut model = Model::load(checkpoint);
+    let prefix = Config(&model.config).decoder_prefix().to_owned();
+    // A tied head is stored a second time, in a codec of its own.
+    if model.config["tie_word_embeddings"] == true {
+        model.config["tie_word_embeddings"] = json!(false);
+        model.tensors.insert("lm_head.weight".into(), model.tensors["model.embed_tokens.weight"].clone());
+    }
+    let sizes: Vec<usize> = converted.container.record_bytes().collect();
+    let read = |record: RecordId| {
+        let mut buffer = Pages::new(sizes[record.0 as usize].next_multiple_of(RECORD_ALIGN)).unwrap();
+        converted.container.read(record, &mut buffer).unwrap();
+        buffer
+    };
+    let attention = &converted.layout.config.attention;
+    converted.layout.pieces(&mut |piece| {
+        let Content::Strip(strip @ Strip { factors: Some(factors), shape, .. }) = piece.content else {
+            return;
+        };
+        let vectors = read(factors.vector.record);
+        let factors = &bytemuck::cast_slice(&vectors)[factors.vector.offset..];
+        let weights = decode(shape, &read(piece.record)[piece.offset_bytes..], factors);
+        let name = name(strip.tensor, &prefix, matches!(attention, Attention::Grouped(_)));
+        let values = &mut model.tensors.get_mut(&name).unwrap_or_else(|| panic!("no `{name}`")).values;
+        let stride = strip.block_rows.next_multiple_of(16);
+        for (row, weights) in (strip.first_row..).zip(weights.chunks(shape.columns)) {
+            for (column, &weight) in weights.iter().enumerate().filter(|_| row % stride < strip.block_rows) {
+                values[published_index(&strip, attention, [row / stride, row % stride, column])] = weight;
+            }
+        }
+    });
+    model
+}
+
+fn published_index(strip: &Strip, attention: &Attention, [head, row, column]: [usize; 3]) -> usize {
+    let (rows, columns, expert) = (strip.block_rows, strip.shape.columns, strip.tensor.expert);
+    let rows_before = match (strip.tensor.part, attention) {
+        (Part::LatentKeys, Attention::Latent(mla)) => {
+            return (head * (mla.key_width + mla.value_width) + column) * rows + row;
+        }
+        (Part::LatentValues, Attention::Latent(mla)) => head * (mla.key_width + rows) + mla.key_width,
+        (Part::ExpertGate, Attention::Grouped(_)) => 2 * expert * rows,
+        (Part::ExpertUp, Attention::Grouped(_)) => (2 * expert + 1) * rows,
+        (Part::ExpertDown, Attention::Grouped(_)) => expert * rows,
+        _ => 0,
+    };
+    (rows_before + row) * columns + column
+}
+
+/// Written apart from the converter's table, which it thereby checks.
+fn name(Tensor { part, layer, expert }: Tensor, prefix: &str, granite: bool) -> String {
+    let attention = |name: &str| format!("{prefix}model.layers.{layer}.self_attn.{name}");
+    let dense = |name: &str| format!("{prefix}model.layers.{layer}.mlp.{name}");
+    let mixture = |name: &str| format!("{prefix}model.layers.{layer}.block_sparse_moe.{name}");
+    let block = |name: &str| format!("vision_tower.encoder.blocks.{layer}.{name}");
+    let matrix = match part {
+        Part::Head => format!("{prefix}lm_head"),
+        Part::Query => attention("q_proj"),
+        Part::Key => attention("k_proj"),
+        Part::Value => attention("v_proj"),
+        Part::OutputGate => attention("g_proj"),
+        Part::Output => attention("o_proj"),
+        Part::QueryDown => attention("q_a_proj"),
+        Part::QueryUp => attention("q_b_proj"),
+        Part::LatentDown => attention("kv_a_proj_with_mqa"),
+        Part::LatentKeys | Part::LatentValues => attention("kv_b_proj"),
+        Part::DenseGate => dense("gate_proj"),
+        Part::DenseUp => dense("up_proj"),
+        Part::DenseDown => dense("down_proj"),
+        Part::SharedGate => mixture("shared_experts.gate_proj"),
+        Part::SharedUp => mixture("shared_experts.up_proj"),
+        Part::SharedDown => mixture("shared_experts.down_proj"),
+        Part::RoutedDown => mixture("routed_expert_down_proj"),
+        Part::RoutedUp => mixture("routed_expert_up_proj"),
+        Part::ExpertGate | Part::ExpertUp if granite => mixture("input_linear"),
+        Part::ExpertDown if granite => mixture("output_linear"),
+        Part::ExpertGate => mixture(&format!("experts.{expert}.w1")),
+        Part::ExpertUp => mixture(&format!("experts.{expert}.w3")),
+        Part::ExpertDown => mixture(&format!("experts.{expert}.w2")),
+        Part::PatchEmbedding => "vision_tower.patch_embed.proj".into(),
+        Part::VisionQueryKeyValue => block("wqkv"),
+        Part::VisionOutput => block("wo"),
+        Part::VisionUp => block("mlp.fc0"),
+        Part::VisionDown => block("mlp.fc1"),
+        Part::ProjectorIn => "mm_projector.proj.0".into(),
+        Part::ProjectorOut => "mm_projector.proj.2".into(),
+        other => panic!("{other:?} should stay as published"),
+    };
+    matrix + ".weight"
+}

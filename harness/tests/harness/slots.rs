@@ -1,0 +1,103 @@
+//! The slot cache against a model of it, which is built from its reads alone.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use proptest::prelude::*;
+use wastenot_core::host::RecordId;
+use wastenot_core::{Options, Route};
+use wastenot_harness::engine::{Converted, Steered, options};
+use wastenot_harness::seeded;
+use wastenot_harness::storage::{Blocking, Checked, Faulty, Ledger, Rig, memory_for};
+
+const LAYERS: usize = 3;
+const EXPERTS: usize = 64;
+const CHOSEN: usize = 4;
+
+/// Leaves a third of the positions to the router, so that some guesses are right.
+fn shuffle(seed: u64, layer: usize, position: usize, routes: &mut [Route]) {
+    let mut rng = Rng::with_seed(seed ^ (position * LAYERS + layer) as u64);
+    if rng.u8(..3) > 0 {
+        let popular = if rng.bool() { 8 } else { EXPERTS as u32 };
+        let experts = rng.choose_multiple(0..popular, CHOSEN);
+        routes.iter_mut().zip(experts).for_each(|(route, expert)| route.expert = expert);
+    }
+}
+
+fn model() -> Converted {
+    Converted::synthetic(LAYERS, EXPERTS, CHOSEN)
+}
+
+#[test]
+fn the_cache_does_what_its_model_says() {
+    let converted = model();
+    let passes = proptest::collection::vec(prop_oneof![4 => Just(1), 1 => 2..=16usize], 1..18);
+    let slots = prop_oneof![1..=6usize, 7..=LAYERS * EXPERTS];
+    proptest!(seeded(96), |(seed: u64, passes in passes, slots in slots, guesses in 0..=CHOSEN)| {
+        let plan = converted.plan(Options { expert_slots: Some(slots), guesses, ..options(false) }, 1.0);
+        let (ledger, mut memory) = (RefCell::new(Ledger::default()), memory_for(&plan));
+        let inner = Faulty::new(Blocking::new(&*converted.container), &converted.container, seed);
+        let mut rig = Rig::new(&plan, &mut memory, Checked { inner, ledger: &ledger });
+        let tokens: Vec<u32> = (0..passes.iter().sum::<usize>() as u32).map(|at| at * at % 31).collect();
+        let (first_expert, mut rest) = (converted.layout.expert_records().start, &tokens[..]);
+        let (mut hits, mut uses, mut logits) = (0, 0, Vec::<u32>::new());
+        for len in passes {
+            let (mut used, mut hit) = (BTreeSet::new(), Vec::new());
+            let mut steered = Steered::by(|layer, position, routes: &mut [Route]| {
+                shuffle(seed, layer, position, routes);
+                let ledger = &mut *ledger.borrow_mut();
+                for route in routes {
+                    let record = RecordId(first_expert + (layer * EXPERTS) as u32 + route.expert);
+                    let guessed = ledger.guessed.remove(&record);
+                    if used.insert(record) && ledger.holds(record) && !guessed {
+                        hit.push((record, ledger.delivered.len()));
+                    }
+                }
+            });
+            let before = ledger.borrow().delivered.len();
+            rig.feed(rest.split_off(..len).unwrap(), &mut steered).unwrap();
+            logits.extend(steered.recording.logit_bits());
+            (hits, uses) = (hits + hit.len() as u64, uses + used.len() as u64);
+            let counters = rig.engine.counters();
+            prop_assert_eq!((counters.expert_hits, counters.expert_misses), (hits, uses - hits));
+
+            let delivered = &ledger.borrow().delivered;
+            // Wrong guesses keep their slots until they come back.
+            let has_room = slots >= len * CHOSEN + 2 * LAYERS * guesses;
+            if has_room || guesses == 0 {
+                let reads = |record| delivered[before..].iter().filter(|&read| read == record).count();
+                prop_assert!(used.iter().all(|record| reads(record) <= 1), "an expert was read twice");
+            }
+            if has_room {
+                let reread = hit.iter().find(|(record, since)| delivered[*since..].contains(record));
+                prop_assert_eq!(reread, None, "an expert was evicted between being chosen and being used");
+            }
+        }
+
+        // A slot that was used while half filled, or after its eviction, would show here.
+        let (plan, storage) = (converted.plan(options(false), 1.0), Blocking::new(&*converted.container));
+        let mut steered = Steered::by(|layer, position, routes: &mut [Route]| shuffle(seed, layer, position, routes));
+        Rig::new(&plan, &mut memory_for(&plan), storage).feed(&tokens, &mut steered).unwrap();
+        prop_assert!(logits == steered.recording.logit_bits());
+    });
+}
+
+#[test]
+fn a_prompt_that_reads_every_expert_does_not_flush_the_cache() {
+    const WARM_UP: usize = 30;
+    let converted = model();
+    let plan = converted.plan(Options { expert_slots: Some(48), guesses: 0, ..options(false) }, 1.0);
+    let mut memory = memory_for(&plan);
+    let mut rig = Rig::new(&plan, &mut memory, Blocking::new(&*converted.container));
+    let sweep = WARM_UP..WARM_UP + EXPERTS / CHOSEN;
+    let mut steered = Steered::by(|_, position, routes: &mut [Route]| {
+        let first = if sweep.contains(&position) { (position - WARM_UP) * CHOSEN } else { 0 };
+        routes.iter_mut().zip(first as u32..).for_each(|(route, expert)| route.expert = expert);
+    });
+    (0..WARM_UP).for_each(|_| rig.feed(&[1], &mut steered).unwrap());
+    rig.feed(&vec![1; sweep.len()], &mut steered).unwrap();
+    assert_eq!(rig.engine.counters().expert_misses, (LAYERS * EXPERTS) as u64);
+    rig.feed(&[1], &mut steered).unwrap();
+    assert_eq!(rig.engine.counters().expert_misses, (LAYERS * EXPERTS) as u64);
+}
