@@ -4,7 +4,7 @@ use std::path::Path;
 
 use wastenot_core::layout::Layout;
 use wastenot_core::{Candidate, Plan};
-use wastenot_io::{RECORD_ALIGN, machine, model_files};
+use wastenot_io::{RECORD_ALIGN, machine, model_files, waste};
 
 use super::{Options, Snapshot, images};
 use crate::Error;
@@ -88,6 +88,7 @@ impl MemoryPlan {
             limits.map_or(0, |limits| images::host_bytes(limits, config, options)),
             Snapshot::planned_bytes(layout, options.exact, options.context)
                 .saturating_mul(options.snapshots as u64),
+            waste::reader_bytes(layout),
             options.reserved_bytes,
         ]
         .into_iter()

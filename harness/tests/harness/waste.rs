@@ -79,7 +79,7 @@ fn relative_error(actual: &[f32], expected: impl Iterator<Item = f32> + Clone) -
 }
 
 fn check_goldens(folder: &Path) {
-    let (mut runner, mut fast) = (open(folder, true), open(folder, false));
+    let mut runner = open(folder, true);
     for case in read_json(folder.join("golden.json"))["cases"].as_array().unwrap() {
         let ids = |key: &str| serde_json::from_value::<Vec<u32>>(case[key].clone()).unwrap();
         let path = folder.join(case["logits"].as_str().unwrap());
@@ -92,11 +92,6 @@ fn check_goldens(folder: &Path) {
             assert_eq!((0..).zip(&logits).max_by(|a, b| a.1.total_cmp(b.1)).unwrap().0, token, "{path:?}");
             logits = last_logits(&mut runner, &[token]);
         }
-        fast.reset(0);
-        println!(
-            "  fast: {}",
-            relative_error(&last_logits(&mut fast, &ids("tokens")), expected.iter().copied())
-        );
     }
 }
 

@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use wastenot_core::host::{ReadError, RecordId};
-use wastenot_core::layout::RecordKind;
+use wastenot_core::layout::{Layout, RecordKind};
+use wastenot_simd::Codec;
 
 use crate::checkpoint::{self, Folder};
 use crate::container::{self, ContainerError, Damage, Fault, OnProgress, Progress};
@@ -22,7 +23,7 @@ use crate::convert::{ConvertError, StoredModel};
 use crate::file::DirectFile;
 use crate::model_files::ModelFiles;
 use crate::parallel;
-use crate::readers::Records;
+use crate::readers::{DEFAULT_THREADS_PER_DRIVE, Records};
 use experts::Experts;
 use manifest::{MANIFEST, Manifest};
 use trunk::{Scratch, Trunk};
@@ -31,6 +32,13 @@ use window::Window;
 /// Whether `folder` has WASTE's manifest, and none of ours.
 pub fn is_container(folder: &Path) -> bool {
     folder.join(MANIFEST).exists() && !container::is_container(folder)
+}
+
+/// The memory that reading takes beside the engine's, or 0 if `layout` is not that of a WASTE container.
+pub fn reader_bytes(layout: &Layout) -> u64 {
+    let Codec::Codebook(code) = layout.codecs.experts else { return 0 };
+    let buffers = DEFAULT_THREADS_PER_DRIVE * (window::WINDOW_BYTES + trunk::SCRATCH_BYTES);
+    (buffers + layout.config.moe_layers() * 3 * code.books_bytes()) as u64
 }
 
 /// Checks the manifest and the files' lengths, then reads every expert and lists those that are damaged.

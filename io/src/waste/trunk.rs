@@ -21,6 +21,8 @@ use crate::convert::{ConvertError, survey};
 const TRUNK: &str = "trunk.bin";
 /// Strips of floats are built this much at a time, so that reader threads hold little memory.
 const FLOAT_STEP_BYTES: usize = 256 << 10;
+/// What a [`Scratch`] grows to at the published shapes: a step, a head's block of keys, and a strip's scales.
+pub(super) const SCRATCH_BYTES: usize = 1 << 20;
 
 pub(super) struct Trunk {
     pub file: WeightFile,

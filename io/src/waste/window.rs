@@ -9,7 +9,7 @@ use crate::RECORD_ALIGN;
 use crate::pages::Pages;
 
 /// Each reader thread holds this much beside the planned memory. Eight such reads keep a disk busy.
-const WINDOW_BYTES: usize = 1536 << 10;
+pub(super) const WINDOW_BYTES: usize = 1536 << 10;
 
 /// The buffer. It grows only for a stretch that is longer.
 #[derive(Default)]
