@@ -29,6 +29,15 @@ pub const MAX_SIDE: usize = 65_535;
 /// The most pixels that an image may have: room for a 200-megapixel camera.
 pub const MAX_PIXELS: usize = 1 << 28;
 
+/// A patch count that no image exceeds under `max_patches`, with K3's limit of 512 patches on a side.
+///
+/// Each side is padded to an even number of patches after the limit has been applied, which adds most to a
+/// long, thin image.
+pub fn most_patches(max_patches: usize) -> usize {
+    const LONGEST_SIDE: usize = 512;
+    (LONGEST_SIDE + 3) * (max_patches.div_ceil(LONGEST_SIDE) + 3)
+}
+
 /// An image, ready for the vision tower.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Image {

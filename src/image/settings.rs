@@ -70,20 +70,6 @@ impl Settings {
         self.0.patch_size
     }
 
-    /// A patch count that no image exceeds under `max_patches`. Padding makes it larger than that limit.
-    pub fn largest_patch_count(&self, max_patches: usize) -> usize {
-        // The limit bounds the product of the two sides, each in whole patches and then scaled. A side that
-        // ends up longer than k patches had at least k whole ones, so it counted for k² / (k + 1) or more.
-        let counted = |k: usize| (k * k) as f64 / (k + 1) as f64;
-        let merge = self.0.merge_kernel_size;
-        let sides = || (0..self.0.patch_limit_on_one_side).step_by(merge);
-        let limit = self.patch_limit(max_patches);
-        sides()
-            .flat_map(|rows| sides().map(move |columns| (rows, columns)))
-            .filter(|&(rows, columns)| counted(rows) * counted(columns) <= limit)
-            .fold(0, |most, (rows, columns)| most.max((rows + merge) * (columns + merge)))
-    }
-
     fn patch_limit(&self, max_patches: usize) -> f64 {
         max_patches.clamp(1, self.0.in_patch_limit) as f64
     }

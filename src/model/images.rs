@@ -9,13 +9,9 @@ use crate::text::Files;
 
 /// Patches to a position.
 pub(super) const MERGED: usize = 4;
-/// The most patches on one side of an image, as K3 is published.
-const LONGEST_SIDE: usize = 512;
 
-/// Each side is padded to an even number of patches after the limit has been applied.
 pub(super) fn most_patches(limits: ImageLimits, context: usize) -> usize {
-    let long = LONGEST_SIDE.min(limits.patches);
-    ((long + 3) * (limits.patches / long + 3)).min(MERGED * context)
+    crate::image::most_patches(limits.patches).min(MERGED * context)
 }
 
 /// Decoding one file, its patches, and the embeddings of one image for each sequence.

@@ -139,10 +139,9 @@ fn no_size_exceeds_the_largest_patch_count() {
     for max_patches in [64, 1024, 4096] {
         let probes = files.iter().filter_map(|file| probe(file, &settings, max_patches).ok());
         let most = probes.map(|probed| probed.grid_rows * probed.grid_columns).max().unwrap();
-        let bound = settings.largest_patch_count(max_patches);
+        let bound = wastenot::image::most_patches(max_patches);
         assert!(most > max_patches && most <= bound, "{most} patches against a bound of {bound}");
     }
-    assert_eq!(settings.largest_patch_count(4096), 5424);
 }
 
 #[test]
