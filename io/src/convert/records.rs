@@ -59,7 +59,7 @@ pub fn disk_bytes(layout: &Layout, expert_disk_bytes: Option<u64>) -> u64 {
     container::disk_bytes(stored_records(layout, expert_disk_bytes))
 }
 
-/// What multiplies an input whose channels a norm has scaled by `gains`: random signs over the gains' square roots.
+/// What multiplies an input whose channels a norm has scaled by `gains`: random signs over the gains' fourth roots.
 ///
 /// The weights get the inverse, so the columns that meet large inputs are stored more finely.
 pub(crate) fn rotation_factors(vector: Vector, gains: &[f32]) -> impl Iterator<Item = f32> {
@@ -67,7 +67,7 @@ pub(crate) fn rotation_factors(vector: Vector, gains: &[f32]) -> impl Iterator<I
     let mean = gains.iter().map(size).sum::<f64>() / gains.len() as f64;
     let mut noise = Noise::at(vector.record.0, vector.offset);
     // `max` passes over the NaN that a norm of zeros gives.
-    gains.iter().map(move |gain| noise.sign() / (size(gain) / mean).max(GAIN_FLOOR).sqrt() as f32)
+    gains.iter().map(move |gain| noise.sign() / (size(gain) / mean).max(GAIN_FLOOR).sqrt().sqrt() as f32)
 }
 
 pub(crate) fn store_floats(values: impl Iterator<Item = f32>, out: &mut [u8]) {

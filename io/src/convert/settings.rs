@@ -62,14 +62,15 @@ impl FromStr for Bits {
     }
 }
 
-/// How a model is to be stored. Routers, gates, norms and embeddings always stay as published.
+/// How a model is to be stored. Routers, norms and embeddings stay as published. KDA's gates and the vision
+/// tower get 8 bits, unless the trunk is native.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     /// Routed experts.
     pub expert_bits: Bits,
     /// Attention, shared experts, dense layers and latent projections.
     pub trunk_bits: Bits,
-    /// The output head. `None` gives it what the vision tower gets: 8 bits, or native if the trunk is.
+    /// The output head. `None` gives it the trunk's.
     pub head_bits: Option<Bits>,
     /// The size of the records that the trunk is cut into.
     pub strip_bytes: usize,
@@ -112,6 +113,7 @@ impl Settings {
             latent_keys: self.trunk_bits.codec(native_keys),
             head: self.head_bits().codec(native.head),
             vision: self.fine_bits().codec(native.vision),
+            gates: self.fine_bits().codec(native.gates),
             ..native
         };
         Layout { config: model.config, codecs, strip_bytes: self.strip_bytes }
@@ -122,7 +124,7 @@ impl Settings {
     }
 
     fn head_bits(&self) -> Bits {
-        self.head_bits.unwrap_or(self.fine_bits())
+        self.head_bits.unwrap_or(self.trunk_bits)
     }
 
     /// As the manifest records them.
