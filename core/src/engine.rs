@@ -86,8 +86,11 @@ impl<'m> Engine<'m> {
         &mut self.sequences[index]
     }
 
-    /// Reads everything that has a place of its own in memory. Otherwise it is read on first use.
+    /// Reads everything that has a place of its own in memory, and touches the scratch. Otherwise the first
+    /// tokens pay for both.
     pub fn preload(&mut self, storage: &mut dyn Storage<'m>) -> Result<(), Error> {
+        self.scratch.fill(0);
+        self.prepared.fill(0);
         self.store.preload(storage)
     }
 

@@ -4,8 +4,9 @@ use wastenot_simd::{GridMut, Inputs, Matrix, PANEL_ROWS, Shape, multiply};
 
 use crate::cpu::Cpu;
 
-/// The least work in a task, in the units of [`cost`]: a microsecond or two.
-const SMALLEST_TASK: usize = 48 << 10;
+/// The least work in a task, in the units of [`cost`]: a few microseconds. Each task starts its stream cold,
+/// and on Zen 5 the `limits` benchmark loses a fifth of the RAM rate to tasks of a quarter of this.
+const SMALLEST_TASK: usize = 96 << 10;
 /// A task is this fraction of a thread's share of what is left. Tasks shrink as the end nears, so threads
 /// finish together, even if some are three times slower than others.
 const TASKS_PER_SHARE: usize = 3;

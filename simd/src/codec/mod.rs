@@ -71,10 +71,12 @@ impl Codec {
     ];
 
     /// Whether weights and inputs are rotated, and so need a factor for each column.
+    #[inline]
     pub const fn is_rotated(self) -> bool {
         matches!(self.geometry().grouping, Grouping::Rotated128)
     }
 
+    #[inline]
     pub(crate) const fn geometry(self) -> Geometry {
         let (lead_planes, span_columns, span_planes, grouping) = match self {
             Self::Trellis3 => (trellis::MEMORY * 3, 128, 4 * 3, Grouping::Rotated128),
@@ -105,33 +107,42 @@ pub struct Shape {
 
 impl Shape {
     /// The size of the stored matrix, a multiple of 64.
+    #[inline]
     pub const fn bytes(self) -> usize {
         let has_row_scales = self.codec.is_rotated() || matches!(self.codec, Codec::Codebook(_));
         self.row_scales_offset() + if has_row_scales { self.panels() * PLANE_BYTES } else { 0 }
     }
 
     /// The size of the weights of one panel.
+    #[inline]
     pub const fn panel_bytes(self) -> usize {
         self.spans() * self.codec.geometry().span_bytes
     }
 
+    #[inline]
     pub(crate) const fn panels(self) -> usize {
         self.rows.div_ceil(PANEL_ROWS)
     }
 
+    #[inline]
     pub(crate) const fn spans(self) -> usize {
-        self.columns.div_ceil(self.codec.geometry().span_columns)
+        // A power of two, but the compiler cannot know that, and would divide for every panel.
+        let span_columns = self.codec.geometry().span_columns;
+        (self.columns + span_columns - 1) >> span_columns.trailing_zeros()
     }
 
+    #[inline]
     pub(crate) const fn padded_columns(self) -> usize {
         self.spans() * self.codec.geometry().span_columns
     }
 
+    #[inline]
     pub(crate) const fn row_scales_offset(self) -> usize {
         self.codec.geometry().lead_bytes + self.panels() * self.panel_bytes()
     }
 
     /// Where a row's four bytes lie in the first plane of its panel, not counting the lead-in.
+    #[inline]
     pub(crate) const fn lane_offset(self, row: usize) -> usize {
         row / PANEL_ROWS * self.panel_bytes() + row % PANEL_ROWS * 4
     }
@@ -146,11 +157,13 @@ pub struct Matrix<'a> {
 
 impl<'a> Matrix<'a> {
     /// Views the first [`Shape::bytes`] of `bytes`.
+    #[inline]
     pub fn new(shape: Shape, bytes: &'a [u8]) -> Self {
         Self { shape, bytes: &bytes[..shape.bytes()] }
     }
 
     /// Its size and codec.
+    #[inline]
     pub fn shape(&self) -> Shape {
         self.shape
     }
