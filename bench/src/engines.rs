@@ -37,7 +37,12 @@ pub struct Engine {
 
 pub fn output_of(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(output.status.success(), "{:?} failed: {}", command.get_program(), String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        output.status.success(),
+        "{:?} failed: {}",
+        command.get_program(),
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
@@ -52,7 +57,8 @@ fn number(json: &Value, key: &str) -> Result<f64> {
 impl Engine {
     /// `None` if the engine cannot run in that memory.
     pub fn measure(&self, setting: Setting, threads: usize) -> Result<Option<Rates>> {
-        let (prompt, decoded, threads) = (setting.prompt.to_string(), setting.decoded.to_string(), threads.to_string());
+        let (prompt, decoded, threads) =
+            (setting.prompt.to_string(), setting.decoded.to_string(), threads.to_string());
         match &self.program {
             Program::Wastenot(binary, arguments) => {
                 let mut command = Command::new(binary);
@@ -65,7 +71,10 @@ impl Engine {
                 };
                 let json = json_of(&mut command)?;
                 eprintln!("{json}");
-                Ok(Some(Rates { prefill: number(&json, "prefill_tok_per_s")?, decode: number(&json, "tok_per_s")? }))
+                Ok(Some(Rates {
+                    prefill: number(&json, "prefill_tok_per_s")?,
+                    decode: number(&json, "tok_per_s")?,
+                }))
             }
             Program::Waste(folder) => self.measure_waste(folder, setting, &threads),
             Program::Llama(binary) => {
@@ -85,24 +94,38 @@ impl Engine {
             Memory::All => number(bank, "bytes")? * banks.len() as f64,
             Memory::Slots(slots) => number(bank, "bytes")? / number(bank, "experts")? * slots as f64,
             Memory::Budget(bytes) => {
-                let plan = json_of(Command::new(folder.join("waste")).arg("plan").arg(&self.model).arg("--json"))?;
+                let plan =
+                    json_of(Command::new(folder.join("waste")).arg("plan").arg(&self.model).arg("--json"))?;
                 if (bytes as f64) < number(&plan, "floor_bytes")? {
                     return Ok(None);
                 }
                 bytes as f64 - number(&plan, "floor_bytes")? + number(&plan, "min_expert_cache")?
             }
         };
-        let ids: Vec<_> = (1..=setting.prompt.min(WASTE_LONGEST_PROMPT)).map(|index| (index * 7919 % 160_000).to_string()).collect();
+        let ids: Vec<_> = (1..=setting.prompt.min(WASTE_LONGEST_PROMPT))
+            .map(|index| (index * 7919 % 160_000).to_string())
+            .collect();
         let mut command = Command::new(folder.join("test_forward"));
         command.arg(&self.model).args([&ids.join(","), "/dev/null", &WASTE_DECODED.to_string()]);
         command.env("WASTE_CACHE_MB", (cache_bytes / f64::from(1 << 20)).ceil().to_string());
         let output = output_of(command.env("WASTE_CHUNK", "1").env("WASTE_THREADS", threads))?;
 
         // "prefill 64 tok in 9.87s (…", then "  [  0]  12345  (0.31s, …" for each step.
-        let seconds = |line: &str, before: &str| line.split_once(before)?.1.split_once('s')?.0.parse::<f64>().ok();
-        let prefill = output.lines().filter(|line| line.starts_with("prefill")).find_map(|line| seconds(line, " in "));
-        let steps: Vec<f64> = output.lines().filter(|line| line.starts_with("  [")).filter_map(|line| seconds(line, "(")).collect();
-        let prefill = prefill.filter(|_| steps.len() == WASTE_DECODED).with_context(|| format!("WASTE printed {output}"))?;
-        Ok(Some(Rates { prefill: ids.len() as f64 / prefill, decode: steps.len() as f64 / steps.iter().sum::<f64>() }))
+        let seconds =
+            |line: &str, before: &str| line.split_once(before)?.1.split_once('s')?.0.parse::<f64>().ok();
+        let prefill =
+            output.lines().filter(|line| line.starts_with("prefill")).find_map(|line| seconds(line, " in "));
+        let steps: Vec<f64> = output
+            .lines()
+            .filter(|line| line.starts_with("  ["))
+            .filter_map(|line| seconds(line, "("))
+            .collect();
+        let prefill = prefill
+            .filter(|_| steps.len() == WASTE_DECODED)
+            .with_context(|| format!("WASTE printed {output}"))?;
+        Ok(Some(Rates {
+            prefill: ids.len() as f64 / prefill,
+            decode: steps.len() as f64 / steps.iter().sum::<f64>(),
+        }))
     }
 }

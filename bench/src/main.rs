@@ -51,20 +51,30 @@ fn engines_of(case: &Case, arguments: &Arguments) -> Result<Vec<Engine>> {
     let model = arguments.models.join(case.name);
     let (make, source) = case.synth.split_first().map_or(("pull", &"demo"), |(preset, _)| ("synth", preset));
     if !model.exists() {
-        output_of(Command::new(&arguments.wastenot).args([make, source]).arg(&model).args(case.synth.iter().skip(1)))?;
+        output_of(
+            Command::new(&arguments.wastenot)
+                .args([make, source])
+                .arg(&model)
+                .args(case.synth.iter().skip(1)),
+        )?;
     }
     let ours = |label: &str, flags: &[&str]| {
-        let program = Program::Wastenot(arguments.wastenot.clone(), flags.iter().map(|&flag| flag.into()).collect());
+        let program =
+            Program::Wastenot(arguments.wastenot.clone(), flags.iter().map(|&flag| flag.into()).collect());
         Engine { label: label.into(), program, model: model.clone() }
     };
     let mut engines = match case.traced {
-        true => vec![ours("wastenot", &["--routes", arguments.routes.as_ref().context("this case needs --routes")?])],
+        true => vec![ours(
+            "wastenot",
+            &["--routes", arguments.routes.as_ref().context("this case needs --routes")?],
+        )],
         false => vec![ours("wastenot", &[])],
     };
     if cfg!(target_arch = "x86_64") && matches!(case.settings[0].memory, Memory::All) {
         engines.push(ours("wastenot, `--isa avx2`", &["--isa", "avx2"]));
     }
-    let mut files: Vec<_> = fs::read_dir(&arguments.models)?.map(|entry| Ok(entry?.file_name())).collect::<Result<_>>()?;
+    let mut files: Vec<_> =
+        fs::read_dir(&arguments.models)?.map(|entry| Ok(entry?.file_name())).collect::<Result<_>>()?;
     files.sort();
     for file in files.iter().filter_map(|file| file.to_str()) {
         let (model, rest) = (arguments.models.join(file), file.strip_prefix(case.name).unwrap_or_default());
@@ -72,7 +82,11 @@ fn engines_of(case: &Case, arguments: &Arguments) -> Result<Vec<Engine>> {
         if let (".waste", Some(folder)) = (rest, &arguments.waste) {
             engines.push(Engine { label: "WASTE".into(), program: Program::Waste(folder.clone()), model });
         } else if let (Some(variant), Some(binary)) = (variant, &arguments.llama_bench) {
-            engines.push(Engine { label: format!("llama.cpp {variant}"), program: Program::Llama(binary.clone()), model });
+            engines.push(Engine {
+                label: format!("llama.cpp {variant}"),
+                program: Program::Llama(binary.clone()),
+                model,
+            });
         }
     }
     Ok(engines)
@@ -84,7 +98,9 @@ fn measure(engines: &[Engine], setting: Setting, arguments: &Arguments) -> Resul
     for _ in 0..arguments.rounds {
         for (engine, samples) in engines.iter().zip(&mut samples) {
             let rates = engine.measure(setting, arguments.threads)?;
-            rates.inspect(|rates| eprintln!("{}: prefill {:.2}, decode {:.2}", engine.label, rates.prefill, rates.decode));
+            rates.inspect(|rates| {
+                eprintln!("{}: prefill {:.2}, decode {:.2}", engine.label, rates.prefill, rates.decode)
+            });
             samples.extend(rates);
         }
     }
@@ -93,7 +109,9 @@ fn measure(engines: &[Engine], setting: Setting, arguments: &Arguments) -> Resul
         rates.sort_by(f64::total_cmp);
         Some((rates.get(rates.len() / 2)? + rates[(rates.len() - 1) / 2]) / 2.0)
     };
-    let medians = |samples: &Vec<_>| Some(Rates { prefill: median(samples, |r| r.prefill)?, decode: median(samples, |r| r.decode)? });
+    let medians = |samples: &Vec<_>| {
+        Some(Rates { prefill: median(samples, |r| r.prefill)?, decode: median(samples, |r| r.decode)? })
+    };
     Ok(samples.iter().map(medians).collect())
 }
 
@@ -109,7 +127,13 @@ fn table(case: &Case, engines: &[Engine], arguments: &Arguments) -> Result<Strin
                 _ => format!("{rate:.1} | {:.2}×", ours / rate),
             };
             let (decode, prefill) = (cell(ours.decode, rates.decode), cell(ours.prefill, rates.prefill));
-            writeln!(table, "| {} | {} | {} | {decode} | {prefill} |", setting.memory.label(), setting.prompt, engine.label)?;
+            writeln!(
+                table,
+                "| {} | {} | {} | {decode} | {prefill} |",
+                setting.memory.label(),
+                setting.prompt,
+                engine.label
+            )?;
         }
     }
     Ok(table)
@@ -129,8 +153,10 @@ fn sweep(case: &Case, engines: &[Engine], arguments: &Arguments) -> Result<()> {
 /// Replaces what lies between `<!-- case x -->` and the next `<!-- end -->`.
 fn publish(page: &Path, case: &str, table: &str) -> Result<()> {
     let (text, start) = (fs::read_to_string(page)?, format!("<!-- case {case} -->\n"));
-    let parts = text.split_once(&start).and_then(|(before, rest)| Some((before, rest.split_once("<!-- end -->")?.1)));
-    let (before, after) = parts.with_context(|| format!("{} has no place for case {case}", page.display()))?;
+    let parts =
+        text.split_once(&start).and_then(|(before, rest)| Some((before, rest.split_once("<!-- end -->")?.1)));
+    let (before, after) =
+        parts.with_context(|| format!("{} has no place for case {case}", page.display()))?;
     Ok(fs::write(page, format!("{before}{start}{table}<!-- end -->{after}"))?)
 }
 

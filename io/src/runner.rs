@@ -1,11 +1,12 @@
 //! An engine together with the memory, readers and threads that it runs on.
 
+use std::cell::Cell;
 use std::io;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use wastenot_core::host::Host;
+use wastenot_core::host::{Host, Workers};
 use wastenot_core::{Engine, Error, Observer, Patches, Plan, Run};
 use wastenot_simd::{Grid, Isa};
 
@@ -19,8 +20,25 @@ pub struct Runner {
     // Fields drop in order, so the readers have stopped before their buffers are unmapped.
     readers: Readers,
     engine: Engine<'static>,
-    pool: Pool,
+    workers: TimedPool,
     _memory: Pages,
+}
+
+struct TimedPool {
+    pool: Pool,
+    time: Cell<Duration>,
+}
+
+impl Workers for TimedPool {
+    fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    fn run(&self, job: &(dyn Fn() + Sync)) {
+        let started = Instant::now();
+        self.pool.run(job);
+        self.time.set(self.time.get() + started.elapsed());
+    }
 }
 
 impl Runner {
@@ -34,7 +52,7 @@ impl Runner {
         // engine and the readers. No method hands out a borrow of it that outlives `self`.
         let borrowed = unsafe { &mut *std::ptr::from_mut::<[u8]>(&mut memory) };
         let engine = Engine::new(plan, borrowed, isa).map_err(io::Error::other)?;
-        Ok(Self { readers, engine, pool, _memory: memory })
+        Ok(Self { readers, engine, workers: TimedPool { pool, time: Cell::default() }, _memory: memory })
     }
 
     /// The plan, the counters and the sequences.
@@ -42,9 +60,9 @@ impl Runner {
         &self.engine
     }
 
-    /// The threads that compute.
-    pub fn pool(&self) -> &Pool {
-        &self.pool
+    /// The time spent so far in work that all threads can share.
+    pub fn parallel(&self) -> Duration {
+        self.workers.time.get()
     }
 
     /// The time spent waiting for the disk so far.
@@ -59,12 +77,12 @@ impl Runner {
 
     /// [`Engine::forward`].
     pub fn forward(&mut self, runs: &[Run<'_>], observer: &mut dyn Observer) -> Result<(), Error> {
-        self.engine.forward(Host { storage: &mut self.readers, workers: &self.pool }, runs, observer)
+        self.engine.forward(Host { storage: &mut self.readers, workers: &self.workers }, runs, observer)
     }
 
     /// [`Engine::feed`].
     pub fn feed(&mut self, run: Run<'_>, observer: &mut dyn Observer) -> Result<(), Error> {
-        self.engine.feed(Host { storage: &mut self.readers, workers: &self.pool }, run, observer)
+        self.engine.feed(Host { storage: &mut self.readers, workers: &self.workers }, run, observer)
     }
 
     /// [`Engine::encode_image`].
@@ -75,7 +93,7 @@ impl Runner {
         after_block: &mut dyn FnMut(usize, Grid<'_>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         self.engine.encode_image(
-            Host { storage: &mut self.readers, workers: &self.pool },
+            Host { storage: &mut self.readers, workers: &self.workers },
             image,
             out,
             after_block,

@@ -110,6 +110,11 @@ impl Model {
         self.runner.blocked()
     }
 
+    /// The time that it has spent in work that all threads can share, since it was opened.
+    pub fn parallel_time(&self) -> Duration {
+        self.runner.parallel()
+    }
+
     /// Reads all that has a place of its own in memory, so that no later token waits for it.
     pub fn preload(&mut self) -> Result<(), Error> {
         self.runner.preload().map_err(|error| self.explain(error))

@@ -160,7 +160,7 @@ fn every_lossy_matrix_is_as_close_as_its_codec_allows() {
 }
 
 #[test]
-fn rotation_factors_are_signs_over_the_root_of_the_floored_gain() {
+fn rotation_factors_are_signs_over_the_fourth_root_of_the_floored_gain() {
     let gains = [3.0f32, -1.0, 0.0, 0.0].repeat(32);
     let checkpoint = edited(GRANITE, |tensors| {
         let bytes = gains.iter().flat_map(|gain| gain.to_le_bytes()).collect();
@@ -178,7 +178,7 @@ fn rotation_factors_are_signs_over_the_root_of_the_floored_gain() {
         .map(|&bits| f32::from_le_bytes(bits));
     assert!((40..88).contains(&factors.clone().filter(|&factor| factor < 0.0).count()));
     assert!(
-        factors.zip(gains).all(|(factor, gain)| (factor * factor * gain.abs().max(0.05) - 1.0).abs() < 1e-6)
+        factors.zip(gains).all(|(factor, gain)| (factor.powi(4) * gain.abs().max(0.05) - 1.0).abs() < 1e-6)
     );
 }
 

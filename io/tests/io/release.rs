@@ -173,6 +173,6 @@ fn on_granite_the_codecs_meet_their_targets_and_the_gains_help() {
     println!(
         "[experts, attention] on inputs scaled by their norm: signs {without:.4?}, with gains {with:.4?}"
     );
-    assert!(codec[0] <= 0.153 && codec[1] <= 0.082);
+    assert!([codec, plain].iter().all(|errors| errors[0] <= 0.153 && errors[1] <= 0.082));
     assert!(with[0] < without[0] && with[1] < without[1]);
 }

@@ -25,7 +25,7 @@ pub struct StorageFlags {
     expert_bits: Option<Bits>,
     #[arg(long, value_name = "BITS", value_parser = bits(), help = bits_help("what every token uses", Settings::default().trunk_bits))]
     trunk_bits: Option<Bits>,
-    /// Bits for each weight of the output head [default: 8, or native if the trunk is]
+    /// Bits for each weight of the output head [default: the trunk's]
     #[arg(long, value_name = "BITS", value_parser = bits())]
     head_bits: Option<Bits>,
     /// Put a share of the weights in this folder; give one for each drive

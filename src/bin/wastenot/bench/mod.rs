@@ -1,29 +1,24 @@
 //! `bench`: prefill and decode apart, beside the limits of this machine's disk and RAM.
 
-use std::path::{Path, PathBuf};
+mod driver;
+
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use serde::Deserialize;
 use serde_json::json;
-use wastenot::{Counters, Input, Logits, Model, Observer, Options, Place, Sampling, Step};
-use wastenot_core::config::Config;
+use wastenot::{Counters, Input, Logits, Model, Options};
 use wastenot_core::host::RecordId;
-use wastenot_core::{Candidate, Route, Sampler};
 use wastenot_io::machine;
 use wastenot_io::pool::Pool;
 use wastenot_io::readers::DEFAULT_THREADS_PER_DRIVE;
 
 use crate::describe::token_expert_bytes;
-use crate::prompt::read_text;
 use crate::report::{self, hit_rate, per_second, size};
 use crate::resources::{self, Resources};
+use driver::Driver;
 
-/// The eviction policy needs about this many tokens of a trace to learn it.
-const TRACE_WARM_UP: usize = 20;
-/// Some slots may never fill, so the warm-up ends here in any case.
-const LONGEST_WARM_UP: usize = 64;
 /// Several times any CPU's caches.
 const RAM_SAMPLE_BYTES: u64 = 1 << 30;
 const DISK_SAMPLE_BYTES: usize = 2 << 30;
@@ -56,115 +51,36 @@ pub struct Arguments {
     resources: Resources,
 }
 
-#[derive(Deserialize)]
-struct TracedToken {
-    layers: Vec<Vec<u32>>,
-}
-
-fn read_trace(path: &Path, config: &Config) -> Result<Vec<TracedToken>> {
-    let (text, named) = (read_text(path)?, || path.display().to_string());
-    let mut trace: Vec<TracedToken> = serde_json::Deserializer::from_str(&text)
-        .into_iter()
-        .collect::<Result<_, _>>()
-        .with_context(named)?;
-    ensure!(!trace.is_empty(), "{} has no tokens", named());
-    let (layers, moe) = (config.moe_layers(), config.moe);
-    for (index, token) in trace.iter_mut().enumerate() {
-        token.layers.truncate(layers);
-        token.layers.iter_mut().for_each(|experts| experts.sort_unstable());
-        let fits = |experts: &Vec<u32>| {
-            experts.len() == moe.chosen
-                && experts.is_sorted_by(|a, b| a < b)
-                && experts.iter().all(|&expert| (expert as usize) < moe.experts)
-        };
-        ensure!(
-            token.layers.len() == layers && token.layers.iter().all(fits),
-            "{}: token {index} does not choose {} of {} experts in each of {layers} layers",
-            named(),
-            moe.chosen,
-            moe.experts
-        );
-    }
-    Ok(trace)
-}
-
-/// Replays the trace, and draws each sequence's next token as a reply would.
-struct Driver {
-    trace: Vec<TracedToken>,
-    /// The token of the trace that position 0 replays.
-    trace_start: usize,
-    dense_layers: usize,
-    sampler: Sampler,
-    logits: Vec<f32>,
-    candidates: Vec<Candidate>,
-    drawn: Vec<u32>,
-}
-
-impl Observer for Driver {
-    fn logits(&mut self, place: Place, logits: &[f32]) {
-        logits.clone_into(&mut self.logits);
-        self.drawn[place.sequence] = self.sampler.sample(&mut self.logits, &mut self.candidates);
-    }
-
-    fn routed(&mut self, layer: usize, place: Place, routes: &mut [Route]) {
-        let index = self.trace_start + place.position + place.sequence * self.trace.len() / self.drawn.len();
-        if let Some(index) = index.checked_rem(self.trace.len()) {
-            let experts = &self.trace[index].layers[layer - self.dense_layers];
-            routes.iter_mut().zip(experts).for_each(|(route, &expert)| route.expert = expert);
-        }
-    }
-}
-
-impl Driver {
-    /// One more token for each input.
-    fn decode(&mut self, model: &mut Model, inputs: &mut [Input]) -> Result<()> {
-        inputs.iter_mut().zip(&self.drawn).for_each(|(input, &token)| input.push(token));
-        let steps = inputs.iter().enumerate().map(|(sequence, input)| Step {
-            sequence,
-            input,
-            most: 1,
-            logits: Logits::Last,
-        });
-        Ok(model.advance(&steps.collect::<Vec<_>>(), self)?)
-    }
-
-    fn warm_up(&mut self, model: &mut Model) -> Result<()> {
-        model.preload()?;
-        let (slots, mut input) = (model.memory().engine.sizes().expert_slots, [Input::default()]);
-        let preloaded = slots == model.stored().layout.expert_records().len();
-        let least = if self.trace.is_empty() { 1 } else { TRACE_WARM_UP.min(self.trace.len() / 2) };
-        while input[0].len() < LONGEST_WARM_UP.min(model.context())
-            && (input[0].len() < least.max(1) || !preloaded && model.counters().expert_misses < slots as u64)
-        {
-            self.decode(model, &mut input)?;
-        }
-        self.trace_start = input[0].len();
-        model.reset(0);
-        Ok(())
-    }
-}
-
 struct Phase {
     time: Duration,
     disk_wait: Duration,
+    parallel: Duration,
     counters: Counters,
 }
 
 impl Phase {
     fn of(model: &mut Model, work: impl FnOnce(&mut Model) -> Result<()>) -> Result<Self> {
-        let (counters, disk_wait, started) = (model.counters(), model.disk_wait(), Instant::now());
+        let (counters, disk_wait, parallel) = (model.counters(), model.disk_wait(), model.parallel_time());
+        let started = Instant::now();
         work(model)?;
         Ok(Self {
             time: started.elapsed(),
             disk_wait: model.disk_wait() - disk_wait,
+            parallel: model.parallel_time() - parallel,
             counters: model.counters().since(counters),
         })
     }
 
+    /// The share of the computing that more threads would not speed up.
+    fn serial_share(&self) -> f64 {
+        1.0 - self.parallel.div_duration_f64(self.time - self.disk_wait)
+    }
+
     fn split(&self) -> String {
         format!(
-            "{:.2} s computing, {:.2} s waiting for the disk",
+            "{:.2} s computing ({:.1}% of it serial), {:.2} s waiting for the disk",
             (self.time - self.disk_wait).as_secs_f64(),
+            100.0 * self.serial_share(),
             self.disk_wait.as_secs_f64()
         )
     }
@@ -203,15 +119,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         (model.stored().layout, *model.memory(), model.isa(), model.files().is_direct());
     let config = &layout.config;
 
-    let mut driver = Driver {
-        trace: arguments.routes.map_or(Ok(Vec::new()), |path| read_trace(&path, config))?,
-        trace_start: 0,
-        dense_layers: config.dense_layers,
-        sampler: Sampler::new(Sampling { temperature: 1.0, ..Sampling::GREEDY }, 0, isa),
-        logits: Vec::new(),
-        candidates: vec![Candidate::default(); config.vocabulary],
-        drawn: vec![0; sequences],
-    };
+    let mut driver = Driver::new(&model, arguments.routes.as_deref())?;
     driver.warm_up(&mut model)?;
     let scattered = |index: usize| {
         ((index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32 % config.vocabulary as u32
@@ -241,6 +149,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         "prompt_tokens": prompt * sequences, "prefill_tok_per_s": prefill_rate, "prefill_s": prefill.time.as_secs_f64(),
         "prefill_disk_wait_s": prefill.disk_wait.as_secs_f64(), "prefill_bytes_read": prefill.counters.bytes_read,
         "tokens": tokens, "tok_per_s": rate, "decode_s": decode.time.as_secs_f64(), "decode_disk_wait_s": decode.disk_wait.as_secs_f64(),
+        "prefill_serial_share": prefill.serial_share(), "decode_serial_share": decode.serial_share(),
         "hit_rate": hit_rate(counters), "experts_hit": counters.expert_hits, "experts_missed": counters.expert_misses,
         "experts_prefetched": counters.guesses_read, "prefetches_right": counters.guesses_right,
         "bytes_read": counters.bytes_read, "bytes_per_token": bytes_per_token, "weight_bytes_per_token": weight_bytes,
