@@ -94,6 +94,20 @@ impl<'m> Engine<'m> {
         self.store.preload(storage)
     }
 
+    /// The share of recent tokens that chose each routed expert, layer after layer.
+    pub fn expert_shares(&self) -> impl Iterator<Item = f32> {
+        self.store.expert_shares()
+    }
+
+    /// Starts warm: takes over places and values from an earlier [`Self::expert_shares`], hottest first, and
+    /// reads as many of those experts as there are unused slots. No logit changes.
+    ///
+    /// # Panics
+    /// If the model has no expert at such a place.
+    pub fn warm(&mut self, storage: &mut dyn Storage<'m>, hottest: &[(usize, f32)]) -> Result<(), Error> {
+        self.store.warm(storage, hottest)
+    }
+
     /// Adds each run to its sequence, in one pass through the layers.
     ///
     /// A position's logits have the same bits however the positions are split into runs and passes. After a

@@ -75,6 +75,11 @@ impl Runner {
         self.engine.preload(&mut self.readers)
     }
 
+    /// [`Engine::warm`].
+    pub fn warm(&mut self, hottest: &[(usize, f32)]) -> Result<(), Error> {
+        self.engine.warm(&mut self.readers, hottest)
+    }
+
     /// [`Engine::forward`].
     pub fn forward(&mut self, runs: &[Run<'_>], observer: &mut dyn Observer) -> Result<(), Error> {
         self.engine.forward(Host { storage: &mut self.readers, workers: &self.workers }, runs, observer)

@@ -3,6 +3,7 @@
 mod advance;
 mod chat;
 mod generate;
+mod hot;
 mod images;
 mod input;
 mod memory;

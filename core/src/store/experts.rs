@@ -165,6 +165,32 @@ impl<'m> Experts<'m> {
         Ok(())
     }
 
+    /// Each expert's slow average, or 0 if it is forgotten.
+    pub fn shares(&self) -> impl Iterator<Item = f32> {
+        self.averages.iter().map(|&[slow, _]| if slow > FORGOTTEN { slow } else { 0.0 })
+    }
+
+    /// Takes over the shares of `hottest`, and reads them in order while there are unused slots.
+    pub fn warm(
+        &mut self,
+        slots: &mut Slots<'m>,
+        storage: &mut dyn Storage<'m>,
+        hottest: &[(usize, f32)],
+    ) -> Result<(), Error> {
+        for &(expert, share) in hottest {
+            self.averages[expert] = [share; 2];
+            let record = RecordId(self.records.start + expert as u32);
+            if self.unused < self.slots.end
+                && !slots.has(record)
+                && let Some(slot) = self.victim(slots)
+            {
+                slots.load(storage, slot, record, self.bytes, Urgency::Ahead);
+                slots.wait_down_to(storage, READ_AHEAD)?;
+            }
+        }
+        slots.wait_down_to(storage, 0)
+    }
+
     /// An empty slot, or else that of the least used expert that the running layer does not need.
     fn victim(&mut self, slots: &Slots<'m>) -> Option<usize> {
         if self.unused < self.slots.end {

@@ -103,6 +103,14 @@ impl<'m> Store<'m> {
         self.slots.counters
     }
 
+    pub fn expert_shares(&self) -> impl Iterator<Item = f32> {
+        self.experts.shares()
+    }
+
+    pub fn warm(&mut self, storage: &mut dyn Storage<'m>, hottest: &[(usize, f32)]) -> Result<(), Error> {
+        self.experts.warm(&mut self.slots, storage, hottest)
+    }
+
     pub fn preload(&mut self, storage: &mut dyn Storage<'m>) -> Result<(), Error> {
         self.trunk.preload(&mut self.slots, storage)?;
         if self.experts.all_fit() {
