@@ -13,5 +13,6 @@ mod same_bits;
 mod slots;
 mod snapshots;
 mod state;
+mod sampler;
 mod text;
 mod waste;
