@@ -18,7 +18,7 @@ mod settings;
 
 #[cfg(feature = "images")]
 pub use {
-    patches::{Probe, decode, probe},
+    patches::{Probe, decode, probe, source_size},
     settings::Settings,
 };
 

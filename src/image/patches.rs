@@ -50,15 +50,24 @@ pub fn decode(
     Ok(Image { source_width, source_height, grid_rows, grid_columns, patches })
 }
 
-fn measure(file: &ImageFile, settings: &Settings, max_patches: usize) -> Probe {
+/// The width and height that a prompt states, from a file's header.
+pub fn source_size(bytes: &[u8]) -> Result<(u32, u32), ImageError> {
+    let file = ImageFile::open(bytes)?;
+    Ok(upright(&file, file.header.size).map(|side| side as u32).into())
+}
+
+fn upright(file: &ImageFile, [width, height]: [usize; 2]) -> [usize; 2] {
     use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-    let upright = |[width, height]: [usize; 2]| match file.header.orientation {
+    match file.header.orientation {
         Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => [height, width],
         _ => [width, height],
-    };
+    }
+}
+
+fn measure(file: &ImageFile, settings: &Settings, max_patches: usize) -> Probe {
     let shrunk = settings.fit(file.header.size, max_patches);
-    let [source_width, source_height] = upright(file.header.size);
-    let [grid_columns, grid_rows] = upright(shrunk).map(|side| settings.patches_along(side));
+    let [source_width, source_height] = upright(file, file.header.size);
+    let [grid_columns, grid_rows] = upright(file, shrunk).map(|side| settings.patches_along(side));
 
     // The decoder is gone before the patches are made.
     let padded_pixels = (grid_rows * grid_columns * settings.patch_size().pow(2)) as u64;

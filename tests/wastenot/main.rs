@@ -1,5 +1,7 @@
 //! The package's integration tests, in one binary because each binary is slow to link.
 
+#[cfg(feature = "cli")]
+mod cli;
 #[cfg(feature = "download")]
 mod hub;
 #[cfg(feature = "images")]

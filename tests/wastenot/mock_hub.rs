@@ -74,6 +74,7 @@ struct State {
 }
 
 struct Server {
+    id: &'static str,
     hub: SocketAddr,
     store: SocketAddr,
     state: Mutex<State>,
@@ -84,9 +85,13 @@ pub struct MockHub(Arc<Server>);
 impl MockHub {
     /// Serves `folder` as [`MODEL`], with `main` at [`FIRST_COMMIT`].
     pub fn serve(folder: &Path) -> Self {
+        Self::serve_as(MODEL, folder)
+    }
+
+    pub fn serve_as(id: &'static str, folder: &Path) -> Self {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [hub, store] = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
-        let mock = Self(Arc::new(Server { hub, store, state: Mutex::default() }));
+        let mock = Self(Arc::new(Server { id, hub, store, state: Mutex::default() }));
         mock.push_commit(FIRST_COMMIT, folder);
         for (listener, at_store) in listeners.into_iter().zip([false, true]) {
             let server = Arc::clone(&mock.0);
@@ -242,7 +247,7 @@ impl Server {
     fn answer(&self, request: &Request, fault: Option<&Fault>) -> Response {
         let (path, query) = request.target.split_once('?').unwrap_or((&request.target, ""));
         // A request through a proxy names the host first.
-        let Some((_, rest)) = path.split_once(&format!("/{MODEL}/resolve/")) else {
+        let Some((_, rest)) = path.split_once(&format!("/{}/resolve/", self.id)) else {
             return bare(401, vec!["x-error-message: Invalid username or password.".to_owned()]);
         };
         let (revision, name) = rest.split_once('/').unwrap();
@@ -264,8 +269,10 @@ impl Server {
             bare(403, Vec::new())
         } else if !request.at_store && name.ends_with(".safetensors") {
             headers.push(format!("x-linked-size: {}", file.metadata().unwrap().len()));
-            headers
-                .push(format!("location: http://{}/{MODEL}/resolve/{commit}/{name}?{signature}", self.store));
+            headers.push(format!(
+                "location: http://{}/{}/resolve/{commit}/{name}?{signature}",
+                self.store, self.id
+            ));
             bare(302, headers)
         } else {
             contents(file, request, fault, headers)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use wastenot::hub;
-use wastenot_io::container;
+use wastenot_io::{container, waste};
 
 /// The model that is small enough to be pulled unasked.
 pub const DEMO: &str = "demo";
@@ -51,7 +51,7 @@ impl Located {
     /// A folder comes before a name, but one that holds no model does not hide a short name.
     pub fn find(model: &str) -> Result<Self> {
         let path = Path::new(model);
-        let holds_model = container::is_container(path) || is_checkpoint(path);
+        let holds_model = is_container(path) || is_checkpoint(path);
         if path.exists() && (holds_model || known(model).is_none()) {
             ensure!(path.is_dir(), "{model} is a file, and a model is a folder");
             return Ok(Self { folder: path.into(), name: None });
@@ -65,20 +65,21 @@ impl Located {
         self.name.as_deref().and_then(known).map(|(short, _)| short)
     }
 
-    pub fn is_demo(&self) -> bool {
-        self.short_name() == Some(DEMO)
+    /// Where `--learn` notes the experts in use. The file is no part of the container.
+    pub fn hot_list(&self) -> PathBuf {
+        self.folder.join("wastenot.hot.json")
     }
 
     /// Whether it is past being pulled. It may still be damaged.
     pub fn is_ready(&self) -> bool {
-        container::is_container(&self.folder)
+        is_container(&self.folder)
             && container::describe(&self.folder).map_or(true, |summary| summary.finished)
     }
 
     /// The folder, if there is anything in it to look at.
     pub fn existing(&self) -> Result<&Path> {
         match &self.name {
-            Some(name) if self.is_pullable() && !container::is_container(&self.folder) => {
+            Some(name) if self.is_pullable() && !is_container(&self.folder) => {
                 bail!("{name} is not a folder here, and has not been downloaded: run `wastenot pull {name}`")
             }
             Some(name) if !self.folder.exists() => {
@@ -113,5 +114,10 @@ impl Located {
 /// Whether `folder` holds a model as it is published.
 fn is_checkpoint(folder: &Path) -> bool {
     let names = ["model.safetensors", "model.safetensors.index.json"];
-    !container::is_container(folder) && names.iter().any(|name| folder.join(name).exists())
+    !is_container(folder) && names.iter().any(|name| folder.join(name).exists())
+}
+
+/// Whether `folder` holds a container in any format.
+pub fn is_container(folder: &Path) -> bool {
+    container::is_container(folder) || waste::is_container(folder)
 }

@@ -8,6 +8,7 @@ mod describe;
 mod eval;
 mod layout;
 mod locate;
+mod manage;
 mod printer;
 mod progress;
 mod prompt;
@@ -18,11 +19,16 @@ mod run;
 mod sampling;
 mod storing;
 mod synth;
+mod tokenize;
+mod verify;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+use wastenot_io::isa;
 
 /// Runs Mixture-of-Experts models far larger than RAM.
 #[derive(Parser)]
@@ -45,6 +51,20 @@ enum Command {
     Convert(convert::Arguments),
     Synth(synth::Arguments),
     Layout(layout::Arguments),
+    Verify(verify::Arguments),
+    Spread(manage::SpreadArguments),
+    List(manage::ListArguments),
+    Rm(manage::RemoveArguments),
+    Tokenize(tokenize::EncodeArguments),
+    Detokenize(tokenize::DecodeArguments),
+    /// Show the version, and the instruction sets that this CPU runs
+    #[command(after_help = "Example:\n  wastenot version")]
+    Version,
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(wastenot completions bash)")]
+    Completions {
+        shell: Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -60,6 +80,14 @@ fn main() -> ExitCode {
         Command::Convert(arguments) => convert::run(arguments),
         Command::Synth(arguments) => synth::run(arguments),
         Command::Layout(arguments) => layout::run(arguments),
+        Command::Verify(arguments) => verify::run(arguments),
+        Command::Spread(arguments) => manage::spread(arguments),
+        Command::List(arguments) => manage::list(arguments),
+        Command::Rm(arguments) => manage::remove(arguments),
+        Command::Tokenize(arguments) => tokenize::encode(arguments),
+        Command::Detokenize(arguments) => tokenize::decode(arguments),
+        Command::Version => version(),
+        Command::Completions { shell } => completions(shell),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -76,4 +104,16 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn version() -> Result<()> {
+    let sets: Vec<_> = isa::supported().map(|isa| isa.set().name()).collect();
+    Ok(writeln!(io::stdout(), "wastenot {} ({})", env!("CARGO_PKG_VERSION"), sets.join(", "))?)
+}
+
+fn completions(shell: Shell) -> Result<()> {
+    // The generator panics if a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "wastenot", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use wastenot::text::Thinking;
-use wastenot::{ImageLimits, Options};
+use wastenot::{ImageLimits, Options, image};
 
 /// Far more text than any context holds, and more than any photograph.
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -71,8 +71,7 @@ pub struct ImageFlags {
 impl ImageFlags {
     /// Reads the files, and makes room in `options` for them and for a text.
     pub fn read(&self, text: &str, options: &mut Options) -> Result<Vec<Arc<[u8]>>> {
-        let files: Vec<Arc<[u8]>> =
-            self.images.iter().map(|path| Ok(read_file(path)?.into())).collect::<Result<_>>()?;
+        let files: Vec<Arc<[u8]>> = self.images.iter().map(|path| read_image(path)).collect::<Result<_>>()?;
         options.images =
             (!files.is_empty()).then(|| ImageLimits { patches: self.max_patches, ..ImageLimits::default() });
         let file_bytes: u64 = files.iter().map(|file| file.len() as u64).sum();
@@ -85,6 +84,13 @@ impl ImageFlags {
 
 pub fn read_file(path: &Path) -> Result<Vec<u8>> {
     File::open(path).map_err(Into::into).and_then(read_all).with_context(|| path.display().to_string())
+}
+
+/// The header is checked here, where the file's name is still known.
+pub fn read_image(path: &Path) -> Result<Arc<[u8]>> {
+    let bytes = read_file(path)?;
+    image::source_size(&bytes).with_context(|| path.display().to_string())?;
+    Ok(bytes.into())
 }
 
 pub fn read_text(path: &Path) -> Result<String> {

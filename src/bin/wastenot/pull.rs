@@ -13,8 +13,9 @@ use wastenot_io::container::{self, Container};
 use wastenot_io::machine;
 
 use crate::convert::{self, ConversionFlags};
+use crate::locate::{self, DEMO, Located};
 use crate::storing::{self, EncoderFlags, StorageFlags};
-use crate::{locate, progress, report};
+use crate::{progress, report};
 
 /// A thread downloads and encodes by turns. This many more than cores keep both the link and the cores busy.
 const SPARE_THREADS: usize = 8;
@@ -62,12 +63,17 @@ fn id_of(name: &str) -> &str {
     name.split_once('@').map_or(name, |(id, _)| id)
 }
 
-/// Pulls a model that is about to be run with `options`.
-pub fn first_use(name: &str, options: &Options) -> Result<()> {
-    report::note(format_args!("{name} is downloaded and converted once, on its first use"));
-    let encoder = EncoderFlags { threads: None, isa: options.instruction_set };
-    let flags = ConversionFlags { storage: StorageFlags::default(), encoder, budget: options.budget_bytes };
-    run(Arguments { name: name.into(), out: None, flags })
+/// Finds a model that is about to be used with `options`. The demo is pulled if it is not there yet.
+pub fn locate_or_pull(model: &str, options: &Options) -> Result<Located> {
+    let located = Located::find(model)?;
+    if located.short_name() == Some(DEMO) && !located.is_ready() {
+        report::note(format_args!("{DEMO} is downloaded and converted once, on its first use"));
+        let encoder = EncoderFlags { threads: None, isa: options.instruction_set };
+        let flags =
+            ConversionFlags { storage: StorageFlags::default(), encoder, budget: options.budget_bytes };
+        run(Arguments { name: DEMO.into(), out: None, flags })?;
+    }
+    Ok(located)
 }
 
 fn fetch(name: &str, out: &Path, flags: &ConversionFlags) -> Result<()> {

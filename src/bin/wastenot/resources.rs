@@ -1,13 +1,13 @@
 //! The flags of every command that runs a model.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use wastenot::{InstructionSet, Model, Options};
+use wastenot::{Error, InstructionSet, Model, Options};
 use wastenot_io::machine;
 
-use crate::locate::{self, Located};
-use crate::pull;
+use crate::locate::Located;
+use crate::{pull, report};
 
 #[derive(Args)]
 #[command(next_help_heading = "Resources")]
@@ -39,6 +39,9 @@ pub struct Resources {
     /// For WASTE's command lines: checksums are always verified
     #[arg(long, hide = true)]
     verify: bool,
+    /// For WASTE's command lines: a run never writes to a container's files
+    #[arg(long, hide = true)]
+    exclusive_open: bool,
 }
 
 /// Every unit is a power of 1024, however it is spelled, as memory is sold.
@@ -57,9 +60,10 @@ impl Resources {
     pub fn options(&self) -> Result<Options> {
         let defaults = Options::default();
         Ok(Options {
-            budget_bytes: self.budget,
+            // As in WASTE, 0 asks for the default.
+            budget_bytes: self.budget.filter(|&bytes| bytes > 0),
             context: self.ctx.unwrap_or(defaults.context),
-            threads: self.threads,
+            threads: self.threads.filter(|&threads| threads > 0),
             cpus: self.cpus.as_deref().map(machine::parse_cpu_list).transpose()?.unwrap_or_default(),
             instruction_set: self.isa,
             exact: self.exact,
@@ -71,11 +75,25 @@ impl Resources {
     }
 }
 
-/// Opens the model that a user has named. The demo is pulled if it is not there yet.
+/// Opens the model that a user has named, with the experts that [`learn`] has noted.
 pub fn open(model: &str, options: &Options) -> Result<Model> {
-    let located = Located::find(model)?;
-    if located.is_demo() && !located.is_ready() {
-        pull::first_use(locate::DEMO, options)?;
+    let located = pull::locate_or_pull(model, options)?;
+    let mut model = Model::open(located.container()?, options)?;
+    let hot_list = located.hot_list();
+    if hot_list.exists() {
+        match model.load_hot_experts(&hot_list) {
+            // It only ever saves time.
+            Err(error @ (Error::Invalid(_) | Error::System(_))) => {
+                report::note(format_args!("starting cold: {}: {error}", hot_list.display()));
+            }
+            outcome => outcome?,
+        }
     }
-    Ok(Model::open(located.container()?, options)?)
+    Ok(model)
+}
+
+/// Notes beside the model that was opened as `name` which experts are in use.
+pub fn learn(name: &str, model: &Model) -> Result<()> {
+    let hot_list = Located::find(name)?.hot_list();
+    model.save_hot_experts(&hot_list).with_context(|| hot_list.display().to_string())
 }

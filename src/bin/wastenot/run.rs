@@ -27,6 +27,9 @@ pub struct Arguments {
     /// Show no progress, thinking or statistics
     #[arg(short, long)]
     quiet: bool,
+    /// Note beside the model which experts were in use, so that later runs start with them in memory
+    #[arg(long)]
+    learn: bool,
     #[command(flatten)]
     images: ImageFlags,
     #[command(flatten)]
@@ -68,5 +71,5 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if !arguments.quiet {
         report::note(printer.statistics(&model, &generation));
     }
-    Ok(())
+    if arguments.learn { resources::learn(&arguments.model, &model) } else { Ok(()) }
 }

@@ -1,0 +1,118 @@
+//! `tokenize` and `detokenize`. They read no weights, so a checkpoint's folder will do.
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clap::Args;
+use wastenot::text::{self, ChatFormat, Conversation, Files, Tokenizer};
+use wastenot::{Options, image};
+use wastenot_io::model_files;
+
+use crate::prompt::{TextFlags, read_text};
+use crate::resources::parse_size;
+use crate::{locate, pull};
+
+/// Turn text into token ids
+#[derive(Args)]
+#[command(after_help = "Example:\n  wastenot tokenize demo \"Hello<|end_of_text|>\" --json")]
+pub struct EncodeArguments {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    text: TextFlags,
+    /// Read no control tokens, as in a user's message
+    #[arg(long)]
+    plain: bool,
+    /// Render the prompt of the OpenAI chat request in this file; an image is one placeholder token
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file", "plain"])]
+    request: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Turn token ids into text
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  wastenot detokenize demo \"8279 5788\"",
+    mut_arg("prompt", |ids| ids.value_name("IDS").help("Ids between spaces or commas, or - for standard input"))
+)]
+pub struct DecodeArguments {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    ids: TextFlags,
+}
+
+#[derive(Args)]
+struct ModelFlags {
+    /// A model's name, or a container, or any folder with tokenizer files
+    model: String,
+    /// The most memory for pulling the demo on its first use
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    budget: Option<u64>,
+}
+
+impl ModelFlags {
+    /// A container's files are read through it, so that their checksums are checked.
+    fn with_files<T>(&self, work: impl FnOnce(Files) -> Result<T>) -> Result<T> {
+        let options = Options { budget_bytes: self.budget, ..Options::default() };
+        let located = pull::locate_or_pull(&self.model, &options)?;
+        if locate::is_container(located.existing()?) {
+            let (_, files) = model_files::open(located.container()?, false)?;
+            work(&|name| files.side_file(name))
+        } else {
+            work(&text::folder(located.folder))
+        }
+    }
+}
+
+pub fn encode(arguments: EncodeArguments) -> Result<()> {
+    let ids = arguments.model.with_files(|files| match &arguments.request {
+        Some(path) => render(path, files),
+        None => {
+            let (tokenizer, text) = (Tokenizer::load(files)?, arguments.text.read()?);
+            Ok(if arguments.plain { tokenizer.encode(&text) } else { tokenizer.encode_markup(&text) })
+        }
+    })?;
+    let (start, separator, end) = if arguments.json {
+        (format!("{{\"n\":{},\"ids\":[", ids.len()), ",", "]}")
+    } else {
+        (String::new(), " ", "")
+    };
+    let mut out = BufWriter::new(io::stdout().lock());
+    write!(out, "{start}")?;
+    for (position, id) in ids.iter().enumerate() {
+        write!(out, "{}{id}", if position == 0 { "" } else { separator })?;
+    }
+    writeln!(out, "{end}")?;
+    Ok(out.flush()?)
+}
+
+fn render(request: &Path, files: Files) -> Result<Vec<u32>> {
+    let conversation: Conversation =
+        serde_json::from_str(&read_text(request)?).with_context(|| request.display().to_string())?;
+    let sizes: Vec<_> = conversation.image_urls().map(image_size).collect::<Result<_>>()?;
+    Ok(ChatFormat::load(files)?.render(&conversation, &sizes)?.ids)
+}
+
+fn image_size(url: &str) -> Result<(u32, u32)> {
+    let data = url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,"));
+    let file = BASE64_STANDARD.decode(data.context("an image must be a data: URL in base64")?.1)?;
+    Ok(image::source_size(&file)?)
+}
+
+pub fn decode(arguments: DecodeArguments) -> Result<()> {
+    let tokenizer = arguments.model.with_files(|files| Ok(Tokenizer::load(files)?))?;
+    let (text, vocabulary) = (arguments.ids.read()?, tokenizer.vocab_size());
+    let words = text.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|word| !word.is_empty());
+    let parse = |word: &str| {
+        let id: u32 = word.parse().ok().with_context(|| format!("\"{word:.40}\" is not a token id"))?;
+        ensure!((id as usize) < vocabulary, "there is no token {id}: the vocabulary has {vocabulary}");
+        Ok(id)
+    };
+    let ids: Vec<_> = words.map(parse).collect::<Result<_>>()?;
+    Ok(writeln!(io::stdout(), "{}", tokenizer.decode(&ids))?)
+}

@@ -1,0 +1,41 @@
+//! Budgets.
+
+use super::User;
+
+fn floor_bytes(user: &User, flags: &str) -> u64 {
+    user.run(&format!("plan model --json {flags}")).json()["floor_bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn sizes_are_read_however_they_are_spelled() {
+    let user = User::new();
+    let budget =
+        |size| user.run_with("plan kimi-linear --json --budget", size).json()["budget_bytes"].clone();
+    for size in ["8G", "8GB", "8gib", "8 GiB", "8192M", "8589934592"] {
+        assert_eq!(budget(size), 8_u64 << 30, "{size}");
+    }
+    assert_eq!(budget("8.5G"), 17_u64 << 29);
+    for size in ["lots", "8,5G", "", "99999999999T"] {
+        user.run_with("plan kimi-linear --budget", size).fails(&["such as 8G"]);
+    }
+}
+
+#[test]
+fn a_long_prompt_finishes_at_the_floor_and_a_byte_less_is_refused() {
+    let user = User::with_model("kimi-linear");
+    let floor = floor_bytes(&user, "");
+    user.write("prompt", "x".repeat(3000));
+    user.run(&format!("run model --raw --file prompt -n 1 --budget {floor}")).says(&["prompt 3000 tokens"]);
+    let less = (floor - 1).to_string();
+    user.run_with("run model Hi --budget", &less).fails(&[&floor.to_string(), &less]);
+}
+
+#[test]
+fn the_process_stays_within_its_budget_while_the_cache_turns_over() {
+    let user = User::with_checkpoint("kimi-linear");
+    user.run("synth checkpoint model --experts 2048 --expert-bits native --expert-disk 8M").succeeds();
+    let budget = floor_bytes(&user, "") + (64 << 20);
+    let json = user.run(&format!("bench model --prompt 1000 -n 100 --json --budget {budget}")).json();
+    let peak = json["peak_resident_bytes"].as_u64().unwrap();
+    assert!(json["experts_missed"].as_u64().unwrap() > 0 && (64 << 20..=budget).contains(&peak), "{json}");
+}

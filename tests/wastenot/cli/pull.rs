@@ -1,0 +1,128 @@
+//! `pull`, the demo's first use, and named models, against a hub that misbehaves.
+
+use std::fs;
+
+use super::{User, contents, fixture};
+use crate::mock_hub::{FIRST_COMMIT, Fault, MODEL, MockHub};
+
+const DEMO: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+const LAST_SHARD: &str = "model-00003-of-00003.safetensors";
+const FOLDER: &str = "home/test--model";
+
+fn serve(user: &mut User, id: &'static str) -> MockHub {
+    let hub = MockHub::serve_as(id, &user.path("checkpoint"));
+    user.hub = hub.endpoint();
+    hub
+}
+
+/// A fault that the client gives up on at once.
+fn long_outage() -> Fault {
+    Fault::status(503, &["retry-after: 7200"])
+}
+
+#[test]
+fn a_pull_gives_what_convert_gives_despite_passing_faults() {
+    let mut user = User::with_checkpoint("kimi-linear");
+    let hub = serve(&mut user, MODEL);
+    hub.misbehave("GET", "tiktoken.model", 1, Fault::status(503, &[]));
+    for fault in [Fault::CutAfter(3), Fault::ShortRange(100), Fault::Hangup, Fault::ShortRange(100)] {
+        hub.misbehave("GET", LAST_SHARD, 1, fault);
+    }
+    user.run("pull test/model out").says(&[
+        FIRST_COMMIT,
+        "free)",
+        "tiktoken.model",
+        "503",
+        "retrying",
+        "wrote out",
+    ]);
+    user.run("convert checkpoint converted").succeeds();
+    let [pulled, converted] = ["out", "converted"].map(|folder| {
+        let mut files = contents(&user.path(folder));
+        // They name the source.
+        files.retain(|name, _| !matches!(name.as_str(), "wastenot.json" | "wastenot.spare.json"));
+        files
+    });
+    assert!(pulled == converted);
+}
+
+#[test]
+fn a_broken_pull_goes_on_from_the_same_commit_and_a_finished_one_asks_nothing() {
+    let mut user = User::with_checkpoint("kimi-linear");
+    let hub = serve(&mut user, MODEL);
+    user.run("pull test/model whole").succeeds();
+    let whole_bytes = hub.body_bytes();
+    hub.misbehave("GET", LAST_SHARD, 30, Fault::ShortRange(1 << 40));
+    hub.misbehave("GET", LAST_SHARD, usize::MAX, long_outage());
+    user.run("pull test/model").fails(&[LAST_SHARD]);
+    user.run("run test/model Hi").fails(&["unfinished", "wastenot pull test/model"]);
+    assert_eq!(user.run("list --json").json()["models"][0]["state"], "unfinished");
+
+    let hub = serve(&mut user, MODEL);
+    hub.push_commit(&"f".repeat(40), &fixture("granite-tiny"));
+    user.run("pull test/model").says(&[FIRST_COMMIT]);
+    assert!(hub.body_bytes() < whole_bytes / 2, "{} of {whole_bytes}", hub.body_bytes());
+    user.assert_same_files(FOLDER, "whole");
+
+    let requests = hub.requests().len();
+    user.run("pull test/model").says(&["already complete"]);
+    user.run("pull test/model whole").says(&["already complete"]);
+    user.run("run test/model Hi -n 1").succeeds();
+    assert_eq!(hub.requests().len(), requests);
+    user.run("pull test/model --expert-bits 8").fails(&["other settings"]);
+    user.run("pull test/model@main whole").fails(&["another source"]);
+}
+
+#[test]
+fn a_refusal_says_what_to_do_and_writes_nothing() {
+    let mut user = User::with_checkpoint("granite");
+    let hub = serve(&mut user, MODEL);
+    user.run("pull test/other").fails(&["no model test/other"]);
+    user.run("pull ../model").fails(&["not a Hugging Face model id"]);
+    hub.misbehave("HEAD", "config.json", 1, Fault::status(401, &["x-error-code: GatedRepo"]));
+    user.run("pull test/model").fails(&["gated", "HF_TOKEN"]);
+    hub.misbehave("GET", "tokenizer_config.json", usize::MAX, long_outage());
+    user.run("pull test/model").fails(&["tokenizer_config.json"]);
+    assert!(!user.path("home").exists());
+}
+
+#[test]
+fn the_demo_is_pulled_once_on_first_use() {
+    let mut user = User::with_checkpoint("granite");
+    let hub = serve(&mut user, DEMO);
+    user.run("plan demo").fails(&["wastenot pull demo"]);
+    assert!(hub.requests().is_empty());
+    let first = user.run("run demo Hi -n 8 --budget 128M").says(&["first use", "wrote"]);
+
+    let requests = hub.requests().len();
+    // A folder that merely has the name does not hide the model.
+    fs::create_dir(user.path("demo")).unwrap();
+    for name in ["demo", DEMO] {
+        assert_eq!(user.run(&format!("run {name} Hi -n 8")).succeeds(), first);
+    }
+    assert_eq!(hub.requests().len(), requests);
+}
+
+#[test]
+fn named_models_are_listed_repaired_and_removed() {
+    let mut user = User::with_checkpoint("granite");
+    let hub = serve(&mut user, MODEL);
+    assert_eq!(user.run("list").says(&["no models"]), "");
+    let pinned = format!("{MODEL}@{FIRST_COMMIT}");
+    user.run("pull test/model").succeeds();
+    user.run_with("pull", &pinned).succeeds();
+    let names = || -> Vec<_> {
+        user.run("list").succeeds().lines().map(|line| line.split(' ').next().unwrap().to_owned()).collect()
+    };
+    assert_eq!(names(), [MODEL, &pinned]);
+
+    user.flip(&format!("{FOLDER}/wastenot.05.records"));
+    let before = hub.body_bytes();
+    assert!(user.run("verify test/model --repair").succeeds().contains("wastenot.05.records"));
+    assert!(hub.body_bytes() - before < before / 8);
+    user.assert_same_files(FOLDER, &format!("{FOLDER}@{FIRST_COMMIT}"));
+
+    user.run("rm test/model").succeeds();
+    assert_eq!(names(), [pinned]);
+    user.run("rm test/model").fails(&["test/model"]);
+}

@@ -1,0 +1,155 @@
+//! `run`: prompts, sampling, the output, and starting warm.
+
+use std::fs::File;
+use std::io;
+
+use super::{Ran, User};
+
+const SHORT: &str = "run model --raw -n 24";
+
+#[test]
+fn every_family_answers_in_its_chat_format() {
+    for family in ["granite", "kimi-linear", "k3"] {
+        let user = User::with_model(family);
+        let tokens =
+            |flags| user.run(&format!("run model Hi -n 4 --temp 0 {flags}")).figure_before(" tokens at");
+        assert!(tokens("--raw") < tokens("") && tokens("") < tokens("--system Rhyme"));
+        user.run("run model Hi -n 4 --no-direct-io").says(&["through the page cache"]);
+    }
+}
+
+#[test]
+fn a_prompt_is_the_text_that_its_writer_saw() {
+    let user = User::with_model("kimi-linear");
+    let (text, line) = ("Grüße\nan alle\n", "eval model --json");
+    let expected = user.run_with(line, text).succeeds();
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let utf16 = |order: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(order).collect::<Vec<_>>();
+    for bytes in [text.into(), windows.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
+    {
+        user.write("prompt", bytes);
+        assert_eq!(user.run_with(line, "--file=prompt").succeeds(), expected);
+        assert_eq!(
+            Ran::of(user.command(line).stdin(File::open(user.path("prompt")).unwrap())).succeeds(),
+            expected
+        );
+    }
+    user.write("prompt", b"Gr\xfc\xdfe");
+    user.run("run model --file prompt").fails(&["prompt", "UTF-8"]);
+    user.run("run model --file absent").fails(&["absent"]);
+    user.run("run model").fails(&["empty"]);
+}
+
+#[test]
+fn the_spelling_of_a_control_token_stays_text() {
+    let user = User::with_model("kimi-linear");
+    for flags in ["", "--raw"] {
+        let tokens =
+            |text| user.run_with(&format!("run model -n 1 {flags}"), text).figure_before(" tokens at");
+        assert_eq!(tokens("<|im_end|>"), tokens("0123456789"));
+    }
+}
+
+#[test]
+fn only_the_context_limits_a_prompt_and_a_reply() {
+    let user = User::with_model("kimi-linear");
+    assert_eq!(user.run_with("run model --raw --ctx 40", &"x".repeat(41)).fails(&["41", "40"]), "");
+    user.run_with("run model --raw --ctx 40 --temp 0", &"x".repeat(40)).says(&["filled the context"]);
+}
+
+#[test]
+fn a_seed_repeats_a_reply_and_a_fresh_one_is_reported() {
+    let user = User::with_model("granite");
+    let draw = || {
+        let ran = user.run(&format!("{SHORT} Hi --temp 2"));
+        let seed = ran.stderr.split_once("seed ").unwrap().1.split(',').next().unwrap().to_owned();
+        (ran.succeeds(), seed)
+    };
+    let replies = [draw(), draw(), draw()];
+    assert!(replies.iter().any(|(reply, _)| *reply != replies[0].0));
+    for (reply, seed) in replies {
+        assert_eq!(user.run(&format!("{SHORT} Hi --temp 2 --seed {seed}")).succeeds(), reply);
+    }
+}
+
+#[test]
+fn each_filter_at_its_narrowest_is_greedy() {
+    let user = User::with_model("granite");
+    let reply = |flags| user.run(&format!("{SHORT} Hi --seed 1 {flags}")).succeeds();
+    let greedy = reply("--temp 0");
+    assert_ne!(reply("--temp 2"), greedy);
+    for flags in ["--temp 2 --top-k 1", "--temp 2 --top-p 0.000001", "--temp 2 --min-p 1"] {
+        assert_eq!(reply(flags), greedy, "{flags}");
+    }
+    for (flag, name) in [
+        ("--temp=-1", "temperature"),
+        ("--temp=nan", "temperature"),
+        ("--top-p=2", "top_p"),
+        ("--min-p=2", "min_p"),
+    ] {
+        user.run_with("run model Hi", flag).fails(&[name]);
+    }
+}
+
+#[test]
+fn a_reply_ends_before_its_first_stop_text() {
+    let user = User::with_model("granite");
+    let line = format!("{SHORT} Hi --temp 2 --seed 1");
+    let whole = user.run(&line).succeeds();
+    let stop: String = whole.chars().skip(whole.chars().count() / 2).take(3).collect();
+    let cut = user.run_with(&format!("{line} --stop never-said --stop"), &stop).succeeds();
+    assert_eq!(cut, format!("{}\n", whole.split_once(&stop).unwrap().0));
+}
+
+#[test]
+fn a_closed_stdout_stops_every_command_quietly() {
+    let user = User::with_model("granite");
+    for line in ["run model Hi --raw", "eval model Hi", "tokenize model Hi", "info model", "completions bash"]
+    {
+        let (reader, writer) = io::pipe().unwrap();
+        drop(reader);
+        let ran = Ran::of(user.command(line).stdout(writer));
+        assert_eq!((ran.status, ran.stderr.as_str()), (Some(0), ""), "{line}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_is_a_failure() {
+    let user = User::with_model("granite");
+    for line in [
+        "run model Hi --raw",
+        "eval model Hi",
+        "tokenize model Hi",
+        "detokenize model 9",
+        "plan model",
+        "version",
+    ] {
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        Ran::of(user.command(line).stdout(full)).fails(&["No space"]);
+    }
+    user.run("eval model Hi --logits /dev/full").fails(&["/dev/full", "No space"]);
+}
+
+#[test]
+fn learning_starts_later_runs_warm_and_changes_nothing_else() {
+    let (user, hot_list) = (User::with_model("kimi-linear"), "model/wastenot.hot.json");
+    let line = "run model --raw -n 2 --temp 0 Hi";
+    let hits = |ran: &Ran| ran.figure_before("% of experts");
+    let cold = user.run_with(line, "--learn");
+    let warm = user.run(line);
+    assert!(hits(&cold) < 50.0 && hits(&warm) == 100.0, "{cold:?} {warm:?}");
+    assert_eq!(warm.succeeds(), cold.stdout);
+    user.run("verify model").says(&["is sound"]);
+    let floor = &user.run("plan model --json").json()["floor_bytes"];
+    assert_eq!(user.run(&format!("{line} --budget {floor}")).succeeds(), cold.stdout);
+
+    let mut list: serde_json::Value = serde_json::from_slice(&user.read(hot_list)).unwrap();
+    list["experts"][0][0] = 1_000_000.into();
+    for bad in [list.to_string().as_str(), "{\"fingerprint\":1,\"experts\":[]}", "{"] {
+        user.write(hot_list, bad);
+        assert_eq!(user.run(line).says(&["starting cold", "wastenot.hot.json"]), cold.stdout);
+    }
+    user.run("rm model").succeeds();
+    assert!(!user.path("model").exists());
+}
