@@ -29,7 +29,7 @@ const MAX_EXPERT_WEIGHTS: usize = 1 << 27;
 #[allow(missing_docs)] // The messages describe the variants and their fields.
 pub enum ConfigError {
     #[error("config.json is not JSON: {0}")]
-    Syntax(#[from] serde_json::Error),
+    Syntax(serde_json::Error),
     #[error("config.json has no {key}")]
     Missing { key: String },
     #[error("config.json: {key} is {found}, and wastenot needs {needed}")]
@@ -66,7 +66,7 @@ pub struct ModelConfig {
 impl ModelConfig {
     /// Reads the contents of a `config.json`.
     pub fn parse(text: &[u8]) -> Result<Self, ConfigError> {
-        Self::from_json(serde_json::from_slice(without_bom(text))?)
+        Self::from_json(serde_json::from_slice(without_bom(text)).map_err(ConfigError::Syntax)?)
     }
 
     /// The dimensions of `k3` or `kimi-linear`.
