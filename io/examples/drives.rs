@@ -1,6 +1,6 @@
 //! Decodes from simulated drives: a real container, read through a limit on each drive's rate.
 //!
-//!     cargo run --release -p wastenot-io --example drives
+//!     cargo run -p wastenot-io --example drives
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use wastenot_core::host::{ReadError, RecordId};
-use wastenot_core::{Logits, Observer, Options, Plan, Run};
+use wastenot_core::{Logits, Observer, Options, Place, Plan, Run};
 use wastenot_io::config::ModelConfig;
 use wastenot_io::container::{self, Container, Drive};
 use wastenot_io::convert::{Settings, StoredModel};
@@ -61,7 +61,9 @@ impl Records for Limited {
 
 struct Unwatched;
 
-impl Observer for Unwatched {}
+impl Observer for Unwatched {
+    fn logits(&mut self, _: Place, _: &[f32]) {}
+}
 
 fn main() -> Result<(), Box<dyn Error>> {
     let (root, threads) = (tempfile::tempdir()?, machine::default_threads());

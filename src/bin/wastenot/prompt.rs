@@ -38,7 +38,7 @@ impl TextFlags {
 
     /// The text as its writer saw it, whatever ended its lines.
     pub fn read_as_seen(&self) -> Result<String> {
-        Ok(self.read()?.replace("\r\n", "\n"))
+        Ok(self.read()?.replace("\r\n", "\n").replace('\r', "\n"))
     }
 }
 
@@ -87,7 +87,7 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// The header is checked here, where the file's name is still known.
-pub fn read_image(path: &Path) -> Result<Arc<[u8]>> {
+fn read_image(path: &Path) -> Result<Arc<[u8]>> {
     let bytes = read_file(path)?;
     image::source_size(&bytes).with_context(|| path.display().to_string())?;
     Ok(bytes.into())

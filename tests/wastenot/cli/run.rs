@@ -25,8 +25,12 @@ fn a_prompt_is_the_text_that_its_writer_saw() {
     let expected = user.run_with(line, text).succeeds();
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = |order: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(order).collect::<Vec<_>>();
-    for bytes in [text.into(), windows.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
-    {
+    for bytes in [
+        text.replace('\n', "\r").into(),
+        windows.clone().into_bytes(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+    ] {
         user.write("prompt", bytes);
         assert_eq!(user.run_with(line, "--file=prompt").succeeds(), expected);
         assert_eq!(
