@@ -27,6 +27,8 @@ mod error;
 pub mod hub;
 pub mod image;
 mod model;
+#[cfg(feature = "server")]
+pub mod server;
 pub mod text;
 
 pub use error::Error;

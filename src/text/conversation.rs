@@ -37,7 +37,7 @@ impl Conversation {
     }
 
     /// The tools that the model is shown: all, or the one that `tool_choice` names.
-    pub(super) fn declared_tools(&self) -> Result<&[Value], Error> {
+    pub(crate) fn declared_tools(&self) -> Result<&[Value], Error> {
         let ToolChoice::Function(name) = &self.tool_choice else { return Ok(&self.tools) };
         let tool = self.tools.iter().find(|tool| tool["function"]["name"] == name.as_str());
         tool.map(std::slice::from_ref).ok_or_else(|| {

@@ -3,7 +3,7 @@
 //! Only the renderer emits control tokens. Whatever comes from a request is encoded as plain text, even
 //! if it spells one, and replies are parsed by token id, never by searching their text.
 
-mod control;
+pub(crate) mod control;
 mod conversation;
 mod error;
 mod files;

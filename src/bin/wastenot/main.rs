@@ -17,6 +17,8 @@ mod report;
 mod resources;
 mod run;
 mod sampling;
+#[cfg(feature = "server")]
+mod serve;
 mod storing;
 mod synth;
 mod tokenize;
@@ -42,6 +44,8 @@ struct Cli {
 enum Command {
     Run(run::Arguments),
     Chat(chat::Arguments),
+    #[cfg(feature = "server")]
+    Serve(serve::Arguments),
     Eval(eval::Arguments),
     Compare(compare::Arguments),
     Bench(bench::Arguments),
@@ -71,6 +75,8 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(arguments) => run::run(arguments),
         Command::Chat(arguments) => chat::run(arguments),
+        #[cfg(feature = "server")]
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Eval(arguments) => eval::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

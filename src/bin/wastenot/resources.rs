@@ -1,5 +1,7 @@
 //! The flags of every command that runs a model.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -79,9 +81,14 @@ impl Resources {
 pub fn open(model: &str, options: &Options) -> Result<Model> {
     let located = pull::locate_or_pull(model, options)?;
     let mut model = Model::open(located.container()?, options)?;
-    let hot_list = located.hot_list();
+    warm(&mut model, &located.hot_list())?;
+    Ok(model)
+}
+
+/// Reads the experts of a hot list, if there is one.
+pub fn warm(model: &mut Model, hot_list: &Path) -> Result<()> {
     if hot_list.exists() {
-        match model.load_hot_experts(&hot_list) {
+        match model.load_hot_experts(hot_list) {
             // It only ever saves time.
             Err(error @ (Error::Invalid(_) | Error::System(_))) => {
                 report::note(format_args!("starting cold: {}: {error}", hot_list.display()));
@@ -89,7 +96,7 @@ pub fn open(model: &str, options: &Options) -> Result<Model> {
             outcome => outcome?,
         }
     }
-    Ok(model)
+    Ok(())
 }
 
 /// Notes beside the model that was opened as `name` which experts are in use.

@@ -6,6 +6,8 @@ mod eval;
 mod memory;
 mod pull;
 mod run;
+#[cfg(all(unix, feature = "server"))]
+mod serve;
 mod tokenize;
 mod usage;
 

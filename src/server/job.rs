@@ -1,0 +1,61 @@
+//! What passes between a connection and the scheduler.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+
+use super::chooser::{Logprobs, Rules};
+use super::error::ApiError;
+use super::metrics::Metric;
+use crate::text::{Event, FinishReason, ReplyParser};
+use crate::{Counters, Input};
+
+/// Updates that may wait for a slow client before its job sits passes out.
+pub(super) const WAITING_UPDATES: usize = 256;
+
+/// A request's place in the queue and its memory. They are free once neither side holds them.
+pub(super) struct Ticket {
+    pub _permits: [OwnedSemaphorePermit; 3],
+    /// How many positions of the prompt are done, counting a pass's by its share of the layers.
+    pub progress: Metric,
+}
+
+/// A checked request.
+pub(super) struct Task {
+    /// The prompt, and later the reply after it.
+    pub input: Input,
+    pub rules: Rules,
+    pub parser: ReplyParser,
+    /// At least one, and no more than the context holds.
+    pub max_tokens: usize,
+    /// Whether the reply ends with its first call.
+    pub is_single_call: bool,
+}
+
+pub(super) struct Job {
+    pub task: Task,
+    /// It closes when the client leaves.
+    pub updates: mpsc::Sender<Update>,
+    pub ticket: Arc<Ticket>,
+}
+
+pub(super) enum Update {
+    /// What a token has added.
+    Token(Vec<Event>, Option<Logprobs>),
+    /// The last update.
+    End(Result<Summary, ApiError>),
+}
+
+pub(super) struct Summary {
+    pub reason: FinishReason,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub reply_tokens: usize,
+    /// From leaving the queue to the first token.
+    pub prompt_time: Duration,
+    /// From then to the last.
+    pub reply_time: Duration,
+    /// What the model did meanwhile, for other requests too.
+    pub counters: Counters,
+}

@@ -1,0 +1,157 @@
+//! From the body of a request to a task. All that can be refused is refused here, before it is queued.
+
+mod fields;
+mod json;
+
+use std::sync::Arc;
+
+use data_url::DataUrl;
+use serde_json::Value;
+
+use super::Shared;
+use super::error::ApiError;
+use super::grammar::{CallList, Constraint, Schema};
+use super::job::Task;
+use crate::text::{ChatFormat, Conversation, ReplyParser, Thinking, ToolChoice};
+use crate::{Error, Input};
+use fields::Fields;
+
+const MAX_IMAGES: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Endpoint {
+    Chat,
+    Completion,
+}
+
+/// How a reply is to be sent.
+#[derive(Clone, Copy)]
+pub(super) struct Delivery {
+    pub endpoint: Endpoint,
+    pub is_stream: bool,
+    /// Whether a stream ends with a chunk of its own for the usage.
+    pub has_usage_chunk: bool,
+    pub has_logprobs: bool,
+}
+
+pub(super) fn prepare(
+    shared: &Shared,
+    endpoint: Endpoint,
+    body: Vec<u8>,
+) -> Result<(Task, Delivery), ApiError> {
+    let (limits, body_bytes) = (&shared.limits, body.len());
+    let request = json::parse(body, limits.values)?;
+    let fields = Fields::read(&request)?;
+    let (format, mut rules) = (shared.prompter.format()?, fields.rules(shared, endpoint)?);
+    let check_text = |image_bytes: usize| match body_bytes.saturating_sub(image_bytes) {
+        bytes if bytes > limits.text_bytes => Err(ApiError::too_large(format_args!(
+            "the request has {bytes} bytes besides its images, and the limit is {}",
+            limits.text_bytes
+        ))),
+        _ => Ok(()),
+    };
+
+    let (input, parser, response_format, may_call) = if endpoint == Endpoint::Chat {
+        let mut conversation: Conversation = json::typed(request)?;
+        check_text(conversation.image_urls().map(str::len).sum())?;
+        let (input, parser) = render(shared, format, &mut conversation)?;
+        let may_call = !conversation.tools.is_empty() && conversation.tool_choice != ToolChoice::None;
+        let tools = conversation.declared_tools().map_err(Error::from)?;
+        rules.calls = CallList::new(&shared.grammars, tools).filter(|_| may_call);
+        let opener = format.calls_opener().filter(|&id| (id as usize) < limits.vocabulary);
+        match conversation.tool_choice {
+            ToolChoice::Auto => {}
+            ToolChoice::None => rules.banned = opener,
+            ToolChoice::Required | ToolChoice::Function(_) => rules.first = opener,
+        }
+        (input, parser, conversation.response_format, may_call)
+    } else {
+        check_text(0)?;
+        let response_format = match &request["response_format"] {
+            Value::Null => Default::default(),
+            format => {
+                format.clone().try_into().map_err(|problem| ApiError::in_field("response_format", problem))?
+            }
+        };
+        (raw_prompt(shared, &request["prompt"])?, format.raw_parser(), response_format, false)
+    };
+
+    let (tokens, context) = (input.len(), limits.context);
+    if tokens > context {
+        return Err(Error::Engine(wastenot_core::Error::ContextFull { tokens, context }).into());
+    }
+    rules.schema = Schema::new(response_format, may_call)?;
+    if let Some(schema) = &rules.schema {
+        Constraint::new(&shared.grammars, schema)?;
+    }
+    // The last token is drawn but never computed, so it needs no position.
+    let max_tokens =
+        fields.max_tokens()?.or(shared.settings.max_tokens).unwrap_or(usize::MAX).min(context - tokens + 1);
+    let delivery = Delivery {
+        endpoint,
+        is_stream: fields.stream == Some(true),
+        has_usage_chunk: fields
+            .stream_options
+            .as_ref()
+            .is_some_and(|options| options.include_usage == Some(true)),
+        has_logprobs: rules.top_logprobs.is_some(),
+    };
+    let (parser, is_single_call) =
+        (parser.with_stop_strings(fields.stop()?), fields.parallel_tool_calls == Some(false));
+    Ok((Task { input, rules, parser, max_tokens, is_single_call }, delivery))
+}
+
+fn render(
+    shared: &Shared,
+    format: &ChatFormat,
+    conversation: &mut Conversation,
+) -> Result<(Input, ReplyParser), ApiError> {
+    conversation.thinking.map_openai_efforts();
+    if conversation.thinking == Thinking::Unspecified && !shared.settings.thinking {
+        conversation.thinking = Thinking::Off;
+    }
+    let has_tools =
+        !conversation.tools.is_empty() || conversation.messages.iter().any(|turn| !turn.tools.is_empty());
+    let images = conversation.image_urls().count();
+    if conversation.tool_choice == ToolChoice::Required && !has_tools {
+        return Err(ApiError::in_field("tool_choice", "a call is required, but there are no tools"));
+    } else if images > 0 && !shared.limits.takes_images() {
+        return Err(ApiError::in_field(
+            "messages",
+            "images need a model that can see, and a server started with --vision",
+        ));
+    } else if images > MAX_IMAGES {
+        return Err(ApiError::in_field(
+            "messages",
+            format_args!("{images} images; the limit is {MAX_IMAGES}"),
+        ));
+    }
+    let files: Vec<_> = conversation.image_urls().map(image_file).collect::<Result<_, _>>()?;
+    Ok((shared.prompter.render(conversation, &files)?, format.reply_parser(conversation)))
+}
+
+fn image_file(url: &str) -> Result<Arc<[u8]>, ApiError> {
+    let url = DataUrl::process(url).map_err(|_| {
+        ApiError::in_field("image_url", "only data: URLs are read; nothing is fetched or opened")
+    })?;
+    Ok(url.decode_to_vec().map_err(|error| ApiError::in_field("image_url", error))?.0.into())
+}
+
+/// A string or a list of token ids, or a list of one of those.
+fn raw_prompt(shared: &Shared, prompt: &Value) -> Result<Input, ApiError> {
+    let vocabulary = shared.limits.vocabulary as u64;
+    let input = match prompt.as_array().map(Vec::as_slice) {
+        Some([only]) if !only.is_number() => return raw_prompt(shared, only),
+        Some(ids) => {
+            let ids = ids.iter().map(|id| id.as_u64().filter(|&id| id < vocabulary).map(|id| id as u32));
+            ids.collect::<Option<Vec<_>>>().map(Input::from)
+        }
+        None => prompt.as_str().map(|text| shared.prompter.raw(text, &[])).transpose()?,
+    };
+    input.filter(|input| !input.is_empty()).ok_or_else(|| {
+        ApiError::in_field(
+            "prompt",
+            format_args!("must be one text that is not empty, or token ids below {vocabulary}"),
+        )
+    })
+}

@@ -1,0 +1,108 @@
+//! A job that has a sequence.
+
+use std::time::Instant;
+
+use crate::server::Shared;
+use crate::server::chooser::{Chooser, Scratch};
+use crate::server::error::ApiError;
+use crate::server::job::{Job, Summary, Update};
+use crate::text::{Event, FinishReason};
+use crate::{Counters, Input, Model};
+
+pub(super) struct Running {
+    pub job: Job,
+    pub sequence: usize,
+    /// The positions at which it has yet to leave a snapshot, last first.
+    pub cuts: Vec<usize>,
+    /// Whether its last pass failed.
+    pub is_suspect: bool,
+    chooser: Chooser,
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    started: Instant,
+    first_token: Option<Instant>,
+    counters: Counters,
+}
+
+impl Running {
+    pub fn new(job: Job, model: &Model, sequence: usize, cached_tokens: usize, cuts: Vec<usize>) -> Self {
+        job.ticket.progress.set(cached_tokens as u64);
+        Self {
+            sequence,
+            cuts,
+            is_suspect: false,
+            chooser: Chooser::new(&job.task.rules, job.task.input.tokens(), model.isa()),
+            prompt_tokens: job.task.input.len(),
+            cached_tokens,
+            started: Instant::now(),
+            first_token: None,
+            counters: model.counters(),
+            job,
+        }
+    }
+
+    pub fn input(&self) -> &Input {
+        &self.job.task.input
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.job.updates.is_closed()
+    }
+
+    /// Whether there is room for a token, and for the end after it.
+    pub fn can_send(&self) -> bool {
+        self.job.updates.capacity() >= 2
+    }
+
+    /// Whether its next snapshot will be a start for `input`.
+    pub fn will_serve(&self, input: &Input) -> bool {
+        self.cuts.last().is_some_and(|&cut| cut < input.len() && cut <= self.input().shared_len(input))
+    }
+
+    /// The positions up to its next snapshot or token.
+    pub fn rows_wanted(&self, model: &Model) -> usize {
+        let end = self.cuts.last().copied().unwrap_or(self.input().len());
+        end.saturating_sub(model.reusable(self.sequence, self.input())).max(1)
+    }
+
+    /// Draws and sends the next token. There is a summary if it was the last.
+    pub fn draw(
+        &mut self,
+        model: &Model,
+        logits: &[f32],
+        shared: &Shared,
+        scratch: &mut Scratch,
+    ) -> Result<Option<Summary>, ApiError> {
+        let task = &mut self.job.task;
+        let reply_tokens = task.input.len() - self.prompt_tokens + 1;
+        #[cfg(test)]
+        let logits = &shared.hooks.steer(reply_tokens - 1, logits);
+        let (id, logprobs) =
+            self.chooser.choose(&mut task.rules, logits, task.parser.channel(), &shared.grammars, scratch)?;
+        let first_token = *self.first_token.get_or_insert_with(Instant::now);
+        task.input.push(id);
+        let mut events = task.parser.push(id);
+        if reply_tokens == task.max_tokens {
+            events.extend(task.parser.finish());
+        }
+        if task.is_single_call
+            && let Some(call) = events.iter().position(|event| matches!(event, Event::ToolCall(_)))
+        {
+            events.splice(call + 1.., [Event::Finished(FinishReason::ToolCalls)]);
+        }
+        let reason = events.pop_if(|event| matches!(event, Event::Finished(_)));
+        if !events.is_empty() || logprobs.is_some() {
+            _ = self.job.updates.try_send(Update::Token(events, logprobs));
+        }
+        let Some(Event::Finished(reason)) = reason else { return Ok(None) };
+        Ok(Some(Summary {
+            reason,
+            prompt_tokens: self.prompt_tokens,
+            cached_tokens: self.cached_tokens,
+            reply_tokens,
+            prompt_time: first_token - self.started,
+            reply_time: first_token.elapsed(),
+            counters: model.counters().since(self.counters),
+        }))
+    }
+}

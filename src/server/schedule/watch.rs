@@ -1,0 +1,95 @@
+//! Watches a pass, and decides after each layer whether anybody still wants it.
+//!
+//! Cancelling a pass loses it, and a client whose deadline is shorter than a pass would then never get
+//! anywhere. So a pass whose clients have all left is only paused. It goes on if a retry comes, and is
+//! cancelled once there is anything else to do.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use wastenot_simd::Grid;
+
+use super::{Queue, Running};
+use crate::server::job::Job;
+use crate::{Model, Observer, Place};
+
+pub(super) struct Watch<'a> {
+    /// The jobs of the pass, and the most that it adds to each.
+    members: Vec<(&'a Running, Range<usize>)>,
+    running: &'a [Running],
+    queue: &'a mut Queue,
+    logits: &'a mut [Vec<f32>],
+    layers: usize,
+    pub paused: Duration,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(
+        model: &Model,
+        running: &'a [Running],
+        rows: &[(usize, usize)],
+        queue: &'a mut Queue,
+        logits: &'a mut [Vec<f32>],
+    ) -> Self {
+        let chunk_rows = model.memory().engine.sizes().chunk_rows;
+        let members = rows.iter().map(|&(index, most)| {
+            let job = &running[index];
+            let start = model.reusable(job.sequence, job.input());
+            (job, start..start + most.min(chunk_rows))
+        });
+        let layers = model.stored().layout.config.layers;
+        Self { members: members.collect(), running, queue, logits, layers, paused: Duration::ZERO }
+    }
+
+    /// Whether a waiting job could start from what this pass leaves.
+    fn is_retry(&self, job: &Job) -> bool {
+        let input = &job.task.input;
+        self.members
+            .iter()
+            .any(|(member, span)| span.end < input.len() && span.end <= member.input().shared_len(input))
+    }
+
+    fn go_on(&mut self) -> ControlFlow<()> {
+        self.queue.refresh(Duration::ZERO);
+        while !self.queue.shared.is_stopping.load(Ordering::Relaxed) {
+            if self.members.iter().any(|(member, _)| !member.is_abandoned())
+                || self.queue.jobs.iter().any(|job| self.is_retry(job))
+            {
+                return ControlFlow::Continue(());
+            } else if !self.queue.jobs.is_empty() || self.running.iter().any(|job| !job.is_abandoned()) {
+                break;
+            }
+            let started = Instant::now();
+            self.queue.shared.metrics.pass_paused.set(1);
+            self.queue.refresh(Duration::MAX);
+            self.queue.shared.metrics.pass_paused.set(0);
+            self.paused += started.elapsed();
+        }
+        ControlFlow::Break(())
+    }
+}
+
+impl Observer for Watch<'_> {
+    fn logits(&mut self, place: Place, logits: &[f32]) {
+        logits.clone_into(&mut self.logits[place.sequence]);
+    }
+
+    fn layer_done(&mut self, layer: usize, hidden: Grid<'_>) -> ControlFlow<()> {
+        self.queue.shared.metrics.layers_total.add(1);
+        for (member, span) in &self.members {
+            let done = span.start + span.len().min(hidden.rows()) * (layer + 1) / self.layers;
+            member.job.ticket.progress.set(done as u64);
+        }
+        #[cfg(test)]
+        self.queue
+            .shared
+            .hooks
+            .after_layer(|| self.members.iter().filter(|(member, _)| member.is_abandoned()).count());
+        self.go_on()
+    }
+
+    fn tower_block_done(&mut self, _: usize, _: Grid<'_>) -> ControlFlow<()> {
+        self.go_on()
+    }
+}
