@@ -52,7 +52,7 @@ pub fn describe(folder: &Path) -> Result<Summary, ContainerError> {
     })
 }
 
-/// Rebuilds just what is damaged, from the job and fill function that [`super::write`] had. Returns what it mended.
+/// Rebuilds just what is damaged, from the job and fill function that [`super::write()`] had. Returns what it mended.
 ///
 /// Progress runs twice: over the records that are checked, and over those that are rebuilt.
 pub fn repair<E, F>(

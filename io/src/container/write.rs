@@ -21,7 +21,7 @@ use super::read::Container;
 use super::visit::{Meter, OnProgress, visit};
 use crate::file::{self, DirectFile};
 
-/// What [`write`] had to do.
+/// What [`write()`] had to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// It wrote the container, or the rest of it.
