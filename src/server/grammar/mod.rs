@@ -22,7 +22,8 @@ pub(super) use content::Constraint;
 const TOKEN_BYTES: usize = 400;
 const LEXER_STATES: usize = 16_000;
 const GRAMMAR_SYMBOLS: usize = 50_000;
-/// A matcher at both of those limits.
+const MAX_VALUES: usize = 4096;
+/// A matcher at those limits.
 const MATCHER_BYTES: usize = 32 << 20;
 /// llguidance follows `$ref` by recursion, so a chain of them is nesting too. It is no deeper than the number
 /// of objects and lists that have a `$ref` somewhere inside.
@@ -52,9 +53,10 @@ impl Schema {
             ResponseFormat::JsonSchema(schema @ Value::Object(_)) => schema,
             ResponseFormat::JsonSchema(_) => return Err(unusable("the schema is not an object")),
         };
-        if referring(&schema) > MAX_REFERRING {
+        let (values, referring) = measure(&schema);
+        if values > MAX_VALUES || referring > MAX_REFERRING {
             return Err(unusable(format_args!(
-                "more than {MAX_REFERRING} parts of the schema lead to a $ref"
+                "the schema has {values} JSON values, and {referring} lead to a $ref; the limits are {MAX_VALUES} and {MAX_REFERRING}"
             )));
         }
         Ok(Some(Self { json: to_text(schema), may_call }))
@@ -67,14 +69,12 @@ fn to_text(mut schema: Value) -> String {
     schema.to_string()
 }
 
-/// The objects and lists that have a `$ref` somewhere inside.
-fn referring(value: &Value) -> usize {
-    let inside = match value {
-        Value::Array(items) => items.iter().map(referring).sum(),
-        Value::Object(members) => members.values().map(referring).sum(),
-        _ => 0,
-    };
-    inside + usize::from(inside > 0 || value.get("$ref").is_some())
+/// The values in a tree, and those of them that have a `$ref` somewhere inside.
+fn measure(value: &Value) -> (usize, usize) {
+    let members = value.as_object().into_iter().flat_map(|members| members.values());
+    let parts = value.as_array().into_iter().flatten().chain(members).map(measure);
+    let (values, referring) = parts.fold((1, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
+    (values, referring + usize::from(referring > 0 || value.get("$ref").is_some()))
 }
 
 fn unusable(problem: impl std::fmt::Display) -> ApiError {

@@ -181,7 +181,13 @@ fn a_schema_that_cannot_be_enforced_is_refused() {
     let longest = served.client.chat(&with(ask("Hi"), schema(chain(1022))));
     assert_eq!(longest.reply().content, "1");
     let own = format!("http://{}/health", served.client.0);
-    for unusable in [chain(1023), json!({"$ref": own}), json!({"enum": []}), json!(3)] {
+    for unusable in [
+        chain(1023),
+        json!({"enum": Vec::from_iter(0..4096)}),
+        json!({"$ref": own}),
+        json!({"enum": []}),
+        json!(3),
+    ] {
         served.client.chat(&with(ask("Hi"), schema(unusable))).assert_refused(400, "response_format");
     }
 }
