@@ -67,7 +67,7 @@ impl Chat {
         self.catch_up(model)?;
         model.snapshot_into(0, &mut self.before_turn);
         let parser = format.reply_parser(&conversation).with_stop_strings(&self.stop_strings);
-        let (mut transcript, mut has_begun) = (prompt.clone(), false);
+        let (mut transcript, mut has_begun) = (Input { turn_ends: Vec::new(), ..prompt.clone() }, false);
         let (reply, ending) = model.stream(prompt, parser, generation, |update| {
             if let Update::Token(token) = update {
                 has_begun = true;

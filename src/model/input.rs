@@ -1,15 +1,22 @@
 //! What a sequence is made of: tokens, and images among them.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use wastenot_core::IMAGE_ROW;
 
 /// An image file, and the positions that its embeddings take.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct PlacedImage {
     pub positions: Range<usize>,
     pub file: Arc<[u8]>,
+}
+
+impl fmt::Debug for PlacedImage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes at {:?}", self.file.len(), self.positions)
+    }
 }
 
 /// A prompt, and whatever has been generated after it. Images are decoded only when they are computed.

@@ -8,4 +8,5 @@ mod hub;
 mod images;
 #[cfg(feature = "download")]
 mod mock_hub;
+mod model;
 mod text;

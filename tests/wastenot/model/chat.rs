@@ -1,0 +1,132 @@
+//! Conversations that compute only their new tokens.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use wastenot::text::{Conversation, Message, Thinking};
+use wastenot::{Chat, Ending, Generation, Model, Options, Sampling, Update};
+
+use super::{FAMILIES, Tiny, assert_goes_on, options};
+
+/// Random weights at this temperature draw broken characters and stray control tokens, which no rendering repeats.
+fn generation(model: &Model, seed: u64) -> Generation {
+    let sampling = Sampling { temperature: 1.5, ..Sampling::GREEDY };
+    Generation { sampling, seed, max_tokens: 12, ..Generation::for_model(model) }
+}
+
+/// A turn, stopped after `most` tokens. Returns how many positions its prompt took from earlier turns.
+fn reused(chat: &mut Chat, model: &mut Model, images: &[Arc<[u8]>], most: usize) -> usize {
+    let (mut computed, mut tokens, generation) = (0, 0, generation(model, chat.messages().len() as u64));
+    let outcome = chat.send(model, "And then?", images, &generation, |update| {
+        match update {
+            Update::Prompt { total, .. } => computed = total,
+            Update::Token(_) => tokens += 1,
+            _ => {}
+        }
+        if tokens == most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    outcome.unwrap();
+    model.held(0).len().saturating_sub(tokens.saturating_sub(1) + computed)
+}
+
+#[track_caller]
+fn assert_state_is_true(model: &mut Model) {
+    let (mut input, held) = (model.held(0).clone(), model.held(0).len());
+    input.push(70);
+    assert_goes_on(model, &input, held);
+}
+
+#[test]
+fn a_turn_computes_only_what_is_new_however_the_last_one_ended() {
+    for family in FAMILIES {
+        let tiny = Tiny::new(family);
+        let (mut model, mut chat) = (tiny.open(options()), Chat::new(Some("Be brief."), Thinking::Off));
+        for most in [usize::MAX, 1, 5, usize::MAX, 2] {
+            let held = model.held(0).len();
+            assert_eq!(reused(&mut chat, &mut model, &[], most), held);
+        }
+        let (held, before) = (model.held(0).len(), chat.clone());
+        reused(&mut chat, &mut model, &[], 0);
+        assert!(model.held(0).is_empty(), "the prompt was cancelled between two layers");
+        let too_long = "~".repeat(2000);
+        let settings = generation(&model, 0);
+        assert!(chat.send(&mut model, &too_long, &[], &settings, |_| ControlFlow::Continue(())).is_err());
+        assert_eq!((chat.messages(), chat.transcript()), (before.messages(), before.transcript()));
+
+        assert_eq!(reused(&mut chat, &mut model, &[], 3), held);
+        assert_eq!(chat.messages().len(), 13);
+        assert_state_is_true(&mut model);
+    }
+}
+
+#[test]
+fn a_reply_that_is_cut_short_is_closed_as_the_format_would() {
+    for (family, thinking) in
+        [("kimi-linear", Thinking::Off), ("k3", Thinking::Off), ("k3", Thinking::Unspecified)]
+    {
+        let tiny = Tiny::new(family);
+        let mut model = tiny.open(options());
+        // These tokenizers spell a letter in one way, so a reply of one letter is rendered as it was drawn.
+        let mut turns = (0..200).filter_map(|seed| {
+            let (mut chat, settings) = (Chat::new(None, thinking.clone()), generation(&model, seed));
+            let settings = Generation { max_tokens: 1, ..settings };
+            let (reply, ending) =
+                chat.send(&mut model, "Hi", &[], &settings, |_| ControlFlow::Continue(())).unwrap();
+            let is_letter =
+                (reply.reasoning + &reply.content).starts_with(|letter: char| letter.is_ascii_alphabetic());
+            (is_letter && ending == Ending::TokenLimit).then_some(chat)
+        });
+        let mut chat = turns.next().unwrap();
+        reused(&mut chat, &mut model, &[], 1);
+        let conversation = Conversation { thinking, ..Conversation::new(chat.messages()[..3].to_vec()) };
+        assert_eq!(model.held(0).tokens(), model.prompter().render(&conversation, &[]).unwrap().tokens());
+    }
+}
+
+#[cfg(feature = "images")]
+#[test]
+fn a_saved_chat_goes_on_as_if_it_had_never_stopped() {
+    let tiny = Tiny::new("k3");
+    let image = |name| [std::fs::read(super::fixture(name)).unwrap().into()];
+    let (mut model, mut chat, path) =
+        (tiny.open(options()), Chat::new(None, Thinking::Off), tiny.path("chat"));
+    reused(&mut chat, &mut model, &image("k3-tiny/image.png"), 4);
+    let held = model.held(0).len();
+    reused(&mut chat, &mut model, &[], 0);
+    chat.save(&mut model, &path).unwrap();
+
+    let mut resumed = Chat::default();
+    for (exact, expected) in [(true, 0), (false, held)] {
+        let mut model = tiny.open(Options { exact, ..options() });
+        resumed.load(&mut model, &path).unwrap();
+        assert_eq!((resumed.messages(), resumed.transcript()), (chat.messages(), chat.transcript()));
+        // Saving again before anything is computed must lose nothing.
+        resumed.save(&mut model, tiny.path("again")).unwrap();
+        resumed.load(&mut model, tiny.path("again")).unwrap();
+        assert_eq!(reused(&mut resumed, &mut model, &image("k3-tiny/image_alpha.png"), 6), expected);
+        assert_state_is_true(&mut model);
+    }
+    reused(&mut chat, &mut model, &image("k3-tiny/image_alpha.png"), 6);
+    assert_eq!((resumed.messages(), resumed.transcript()), (chat.messages(), chat.transcript()));
+    assert_eq!(chat.transcript().image_files().count(), 2);
+
+    let held = model.held(0).clone();
+    model.save_state(1, &path, b"no chat").unwrap();
+    assert!(chat.load(&mut model, &path).is_err() && *model.held(0) == held);
+}
+
+#[test]
+fn one_call_gives_the_reply_of_a_first_turn() {
+    let tiny = Tiny::new("granite");
+    let mut model = tiny.open(Options { context: 60, ..options() });
+    let reply = model.reply(&Conversation::new([Message::user("Hi")])).unwrap();
+    let (mut streamed, generation) = (String::new(), Generation::for_model(&model));
+    let turn = Chat::default().send(&mut model, "Hi", &[], &generation, |update| {
+        if let Update::Content(text) = update {
+            streamed += text;
+        }
+        ControlFlow::Continue(())
+    });
+    assert!(!streamed.is_empty());
+    assert_eq!((&turn.unwrap().0, &streamed), (&reply, &reply.content));
+}
