@@ -1,5 +1,7 @@
 //! The one integration test binary of the harness: add a module for each subject.
 
+#[cfg(all(unix, native))]
+mod c_api;
 mod engine_goldens;
 mod engine_reference;
 mod faults;
