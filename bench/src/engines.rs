@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::cases::{Memory, Setting};
 
-/// WASTE's `test_forward` reads no more ids. It prefills 64 at a time, so a longer prompt is no faster.
+/// WASTE's `test_forward` reads no more ids. It prefills at most 64 at a time, so a longer prompt is no faster.
 const WASTE_LONGEST_PROMPT: usize = 512;
 /// WASTE takes seconds for what takes us milliseconds, and its steps hardly vary.
 const WASTE_DECODED: usize = 16;
@@ -108,7 +108,7 @@ impl Engine {
         let mut command = Command::new(folder.join("test_forward"));
         command.arg(&self.model).args([&ids.join(","), "/dev/null", &WASTE_DECODED.to_string()]);
         command.env("WASTE_CACHE_MB", (cache_bytes / f64::from(1 << 20)).ceil().to_string());
-        let output = output_of(command.env("WASTE_CHUNK", "1").env("WASTE_THREADS", threads))?;
+        let output = output_of(command.env("WASTE_THREADS", threads))?;
 
         // "prefill 64 tok in 9.87s (…", then "  [  0]  12345  (0.31s, …" for each step.
         let seconds =
