@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use wastenot_core::{Logits, Place, Run};
@@ -9,6 +10,8 @@ use wastenot_harness::Fixture;
 use wastenot_harness::engine::{Converted, options};
 use wastenot_io::convert::Settings;
 use wastenot_io::isa;
+
+thread_local!(static ON_THIS_THREAD: Cell<u64> = const { Cell::new(0) });
 
 struct Counting(AtomicU64);
 
@@ -19,6 +22,7 @@ static ALLOCATOR: Counting = Counting(AtomicU64::new(0));
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, Ordering::Relaxed);
+        ON_THIS_THREAD.set(ON_THIS_THREAD.get() + 1);
         // SAFETY: as above.
         unsafe { System.alloc(layout) }
     }
@@ -39,14 +43,19 @@ fn generating_allocates_nothing() {
             let mut feed = |tokens: &[u32]| {
                 runner.feed(Run::text(0, tokens, Logits::Last), &mut |_: Place, _: &[f32]| ()).unwrap();
             };
-            // A thread allocates as it starts, which may be late, so the least of three rounds counts.
+            let at_open = ON_THIS_THREAD.get();
+            // Other threads allocate as they start, which may be late, so the least of three rounds counts.
             let rounds = tokens.chunks(50).map(|tokens| {
                 let before = ALLOCATOR.0.load(Ordering::Relaxed);
                 feed(&tokens[..30]);
                 tokens[30..].chunks(1).for_each(&mut feed);
                 ALLOCATOR.0.load(Ordering::Relaxed) - before
             });
-            assert_eq!(rounds.min(), Some(0), "{fixture:?}, share: {share}");
+            assert_eq!(
+                (rounds.min(), ON_THIS_THREAD.get()),
+                (Some(0), at_open),
+                "{fixture:?}, share: {share}"
+            );
         }
     }
 }
