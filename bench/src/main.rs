@@ -35,6 +35,9 @@ struct Arguments {
     /// A routing trace of Kimi-Linear, for case b
     #[arg(long)]
     routes: Option<String>,
+    /// Draw the chart of case b, and leave the tables as they are
+    #[arg(long, conflicts_with = "cases")]
+    chart_only: bool,
     /// Threads for every engine
     #[arg(long, default_value_t = 2)]
     threads: usize,
@@ -163,10 +166,15 @@ fn publish(page: &Path, case: &str, table: &str) -> Result<()> {
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     for case in CASES.iter().filter(|case| arguments.cases.iter().any(|name| name == case.name)) {
+        if arguments.chart_only && case.sweep.is_empty() {
+            continue;
+        }
         let engines = engines_of(case, &arguments)?;
-        let table = table(case, &engines, &arguments)?;
-        println!("case {}\n{table}", case.name);
-        publish(&arguments.page, case.name, &table)?;
+        if !arguments.chart_only {
+            let table = table(case, &engines, &arguments)?;
+            println!("case {}\n{table}", case.name);
+            publish(&arguments.page, case.name, &table)?;
+        }
         if !case.sweep.is_empty() {
             sweep(case, &engines, &arguments)?;
         }

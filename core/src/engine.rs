@@ -86,7 +86,7 @@ impl<'m> Engine<'m> {
         &mut self.sequences[index]
     }
 
-    /// Reads everything that has a place of its own in memory, and touches the scratch. Otherwise the first
+    /// Reads everything that has a place of its own in memory, and touches the scratch and the empty slots. Otherwise the first
     /// tokens pay for both.
     pub fn preload(&mut self, storage: &mut dyn Storage<'m>) -> Result<(), Error> {
         self.scratch.fill(0);

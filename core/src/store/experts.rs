@@ -152,7 +152,12 @@ impl<'m> Experts<'m> {
         }
     }
 
+    /// Reads all experts if they fit. Otherwise nothing says which to read, and only the pages are made ready.
     pub fn preload(&mut self, slots: &mut Slots<'m>, storage: &mut dyn Storage<'m>) -> Result<(), Error> {
+        if !self.all_fit() {
+            slots.touch_empty(self.slots.clone());
+            return Ok(());
+        }
         self.needs.fill(Need::No);
         for record in self.records.clone().map(RecordId) {
             if !slots.has(record)

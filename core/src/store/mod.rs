@@ -113,9 +113,7 @@ impl<'m> Store<'m> {
 
     pub fn preload(&mut self, storage: &mut dyn Storage<'m>) -> Result<(), Error> {
         self.trunk.preload(&mut self.slots, storage)?;
-        if self.experts.all_fit() {
-            self.experts.preload(&mut self.slots, storage)?;
-        }
+        self.experts.preload(&mut self.slots, storage)?;
         self.embeddings.preload(&mut self.slots, storage)?;
         self.slots.wait_down_to(storage, 0)
     }

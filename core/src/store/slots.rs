@@ -93,6 +93,12 @@ impl<'m> Slots<'m> {
         slots.filter(|(_, slot)| slot.buffer.is_some()).map(|(index, slot)| (index, slot.record))
     }
 
+    /// Writes to the empty slots of `range`, so that no read has to wait for their pages.
+    pub fn touch_empty(&mut self, range: Range<usize>) {
+        let empty = self.slots[range].iter_mut().filter(|slot| slot.record.is_none());
+        empty.filter_map(|slot| slot.buffer.as_mut()).for_each(|buffer| buffer.fill(0));
+    }
+
     pub fn outstanding(&self) -> usize {
         self.outstanding
     }
