@@ -11,7 +11,8 @@ use wastenot_io::RECORD_ALIGN;
 pub struct Ledger {
     /// The record that is in each buffer, or on its way there, by the buffer's address.
     holders: BTreeMap<usize, RecordId>,
-    outstanding: usize,
+    /// The records that are on their way.
+    pub outstanding: BTreeSet<RecordId>,
     /// Records that came on a guess. Whoever sees one used takes it out.
     pub guessed: BTreeSet<RecordId>,
     /// The records that were delivered, in order.
@@ -35,7 +36,7 @@ pub struct Checked<'l, S> {
 impl<S> Checked<'_, S> {
     fn note<'m>(&self, (read, outcome): Finished<'m>) -> Finished<'m> {
         let ledger = &mut *self.ledger.borrow_mut();
-        ledger.outstanding -= 1;
+        ledger.outstanding.remove(&read.record);
         match outcome {
             Ok(()) => ledger.delivered.push(read.record),
             Err(_) => _ = ledger.holders.remove(&read.buffer.as_ptr().addr()),
@@ -54,13 +55,13 @@ impl<'m, S: Storage<'m>> Storage<'m> for Checked<'_, S> {
             Urgency::Guess => ledger.guessed.insert(read.record),
             _ => ledger.guessed.remove(&read.record),
         };
-        ledger.outstanding += 1;
+        ledger.outstanding.insert(read.record);
         read.buffer.fill(0xff);
         self.inner.submit(read);
     }
 
     fn wait(&mut self) -> Finished<'m> {
-        assert!(self.ledger.borrow().outstanding > 0, "the engine would wait for ever");
+        assert!(!self.ledger.borrow().outstanding.is_empty(), "the engine would wait for ever");
         let finished = self.inner.wait();
         self.note(finished)
     }

@@ -55,7 +55,7 @@ fn the_cache_does_what_its_model_says() {
                     }
                 }
             });
-            let before = ledger.borrow().delivered.len();
+            let (before, left_over) = (ledger.borrow().delivered.len(), ledger.borrow().outstanding.clone());
             rig.feed(rest.split_off(..len).unwrap(), &mut steered).unwrap();
             logits.extend(steered.recording.logit_bits());
             (hits, uses) = (hits + hit.len() as u64, uses + used.len() as u64);
@@ -67,7 +67,9 @@ fn the_cache_does_what_its_model_says() {
             let has_room = slots >= len * CHOSEN + 2 * LAYERS * guesses;
             if has_room || guesses == 0 {
                 let reads = |record| delivered[before..].iter().filter(|&read| read == record).count();
-                prop_assert!(used.iter().all(|record| reads(record) <= 1), "an expert was read twice");
+                // A wrong guess of the pass before may arrive in this one, and be evicted before its layer runs.
+                let once = |record| reads(record) <= 1 + usize::from(left_over.contains(record));
+                prop_assert!(used.iter().all(once), "an expert was read twice");
             }
             if has_room {
                 let reread = hit.iter().find(|(record, since)| delivered[*since..].contains(record));
