@@ -2,6 +2,7 @@
 
 mod chat;
 mod state;
+mod stored;
 
 use std::fs;
 use std::path::{Path, PathBuf};
