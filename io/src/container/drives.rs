@@ -8,6 +8,7 @@ use super::error::{At, ContainerError, Damage, Fault};
 use super::folder::{self, Lock};
 use super::index::{Index, MAX_DATA_FILES};
 use super::manifest::Manifest;
+use super::owner::take_drives;
 use super::visit::{Meter, OnProgress, visit};
 use super::write::create_data_file;
 use crate::file::{self, DirectFile};
@@ -101,6 +102,7 @@ pub fn spread(
     let _lock = Lock::take(folder)?;
     let mut current = Manifest::load_finished(folder)?;
     current.require_drives(folder)?;
+    take_drives(folder, &current)?;
     let index = Index::load(folder, &current)?;
     let mut target = current.clone();
     assign(&mut target, folder, drives)?;
@@ -113,6 +115,7 @@ pub fn spread(
         }
     }
     current.store(folder)?;
+    take_drives(folder, &current)?;
     remove_strays(folder, &current)?;
 
     let (from, to) = (current.data_paths(folder), target.data_paths(folder));
@@ -148,6 +151,8 @@ pub fn spread(
         current.store(folder)?;
         folder::remove_if_present(from)?;
     }
+    let mut vacated = current.drives.iter().filter(|drive| !target.drives.contains(drive)).flatten();
+    vacated.try_for_each(|drive| folder::remove_if_present(&drive.join(folder::OWNER)))?;
     target.store(folder)?;
     folder::remove_drafts(folder, &target)
 }

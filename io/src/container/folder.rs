@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::error::{At, ContainerError};
 use super::manifest::Manifest;
+use super::owner::other_owner;
 
 /// Exists once the container is whole.
 pub(super) const MANIFEST: &str = "wastenot.json";
@@ -13,6 +14,8 @@ pub(super) const MANIFEST: &str = "wastenot.json";
 pub(super) const SPARE: &str = "wastenot.spare.json";
 pub(super) const INDEX: &str = "wastenot.index";
 pub(super) const JOURNAL: &str = "wastenot.journal";
+/// In a folder on another drive.
+pub(super) const OWNER: &str = "wastenot.owner";
 const LOCK: &str = "wastenot.lock";
 /// Starts the name of every file but the side files.
 const PREFIX: &str = "wastenot.";
@@ -83,9 +86,17 @@ pub(super) fn claim(folder: &Path) -> Result<(), ContainerError> {
 
 /// Removes the drafts that killed writers left. The caller holds the lock.
 pub(super) fn remove_drafts(folder: &Path, manifest: &Manifest) -> Result<(), ContainerError> {
-    let originals = || manifest.side_files.keys().map(String::as_str).chain([PREFIX]);
+    manifest
+        .side_files
+        .keys()
+        .map(String::as_str)
+        .chain([PREFIX])
+        .try_for_each(|name| remove_drafts_of(folder, name))
+}
+
+pub(super) fn remove_drafts_of(folder: &Path, original: &str) -> Result<(), ContainerError> {
     let mut drafts = names_in(folder)?;
-    drafts.retain(|name| originals().any(|original| is_draft_of(name, original)));
+    drafts.retain(|name| is_draft_of(name, original));
     drafts.iter().try_for_each(|name| remove_if_present(&folder.join(name)))
 }
 
@@ -97,6 +108,7 @@ pub(super) fn remove_if_present(path: &Path) -> Result<(), ContainerError> {
 }
 
 /// Deletes a container, whole or not, from all its drives. Other files stay, and so do their folders.
+/// Removing a copy leaves the drives of its original alone.
 pub fn remove(folder: &Path) -> Result<(), ContainerError> {
     if !is_container(folder) {
         return Err(ContainerError::NotAContainer { folder: folder.to_owned() });
@@ -106,10 +118,11 @@ pub fn remove(folder: &Path) -> Result<(), ContainerError> {
     // The spare goes last, so that a removal that is cut short can be run again.
     manifest.store_as(&folder.join(SPARE))?;
     remove_if_present(&folder.join(MANIFEST))?;
-    let drives = manifest.drive_folders(folder);
+    let mut drives = manifest.drive_folders(folder);
+    drives.retain(|drive| drive == folder || other_owner(drive, folder, &manifest).is_none());
     for drive in &drives {
-        (0..manifest.data_files.len())
-            .try_for_each(|file| remove_if_present(&drive.join(data_name(file))))?;
+        let mut names = (0..manifest.data_files.len()).map(data_name).chain([OWNER.into()]);
+        names.try_for_each(|name| remove_if_present(&drive.join(name)))?;
     }
     remove_drafts(folder, &manifest)?;
     for name in manifest.side_files.keys().map(String::as_str).chain([INDEX, JOURNAL, SPARE]) {

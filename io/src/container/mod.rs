@@ -9,6 +9,7 @@ mod folder;
 mod index;
 mod job;
 mod manifest;
+mod owner;
 mod read;
 mod verify;
 mod visit;

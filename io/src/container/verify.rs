@@ -11,6 +11,7 @@ use super::folder::{self, JOURNAL, Lock, SPARE};
 use super::index::Index;
 use super::job::{self, Job};
 use super::manifest::{DataFile, Description, Manifest, Seal, check_length};
+use super::owner::take_drives;
 use super::visit::{Meter, OnProgress, visit};
 use super::write::{DataFiles, store_index};
 use crate::file::DirectFile;
@@ -73,6 +74,7 @@ where
     let (wanted, placed) = job.plan()?;
     manifest.require_same(&wanted, folder)?;
     manifest.require_drives(folder).map_err(ContainerError::from)?;
+    take_drives(folder, &manifest)?;
 
     let index = match check_files(folder, &manifest, &mut found) {
         Some(index) => index,

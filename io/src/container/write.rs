@@ -17,6 +17,7 @@ use super::folder::{self, INDEX, JOURNAL, Lock, MANIFEST, SPARE};
 use super::index::{Entry, Index};
 use super::job::{self, Job};
 use super::manifest::{Manifest, Seal};
+use super::owner::take_drives;
 use super::read::Container;
 use super::visit::{Meter, OnProgress, visit};
 use crate::file::{self, DirectFile};
@@ -136,6 +137,7 @@ fn begin(
                 });
             }
         }
+        take_drives(folder, &begun)?;
         return Ok(Some((lock, begun)));
     }
     if !drives.is_empty() {
@@ -146,6 +148,7 @@ fn begin(
     let needs = wanted.data_files.iter().map(|file| file.bytes).enumerate();
     drives::require_space(folder, &wanted, needs, job.small_files_bytes())?;
     wanted.store_as(&folder.join(SPARE))?;
+    take_drives(folder, &wanted)?;
     Ok(Some((lock, wanted)))
 }
 

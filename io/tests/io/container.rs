@@ -363,3 +363,20 @@ fn senseless_drives_are_refused() {
     assert_says(spread(&[(own, f64::NAN)]), "above zero");
     assert_says(spread(&[(own, 1.0), (&own.join("."), 1.0)]), "twice");
 }
+
+#[test]
+fn a_copy_of_a_spread_container_cannot_take_the_originals_files() {
+    let [original, copy, moved, far] = [(); 4].map(|()| tempdir().unwrap());
+    write(original.path(), &job(), &drives(&[(far.path(), 1.0)])).unwrap();
+    for (name, bytes) in contents(original.path()) {
+        fs::write(copy.path().join(name), bytes).unwrap();
+    }
+    assert_says(container::spread(copy.path(), &drives(&[(copy.path(), 1.0)]), 1, &|_| {}), "belong to");
+    container::remove(copy.path()).unwrap();
+    read_all(original.path()).unwrap();
+
+    let moved = moved.path().join("model");
+    fs::rename(original.path(), &moved).unwrap();
+    container::remove(&moved).unwrap();
+    assert!(!far.path().exists());
+}

@@ -88,7 +88,8 @@ fn a_model_is_spread_run_and_removed_across_drives() {
     user.run(&format!("convert checkpoint born {NATIVE} --drive a=3 --drive b")).succeeds();
     user.run("spread model --drive model=3 --drive c").succeeds();
     assert_eq!(["born", "a", "b", "model", "c"].map(records), [0, 12, 4, 12, 4]);
-    user.assert_same_files("b", "c");
+    let [mut b, mut c] = ["b", "c"].map(|folder| contents(&user.path(folder)));
+    assert!(b.remove("wastenot.owner") != c.remove("wastenot.owner") && b == c);
     for model in ["born", "model"] {
         assert_eq!(user.run(&format!("eval {model} Hi")).succeeds(), expected);
     }
