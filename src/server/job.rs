@@ -1,6 +1,6 @@
 //! What passes between a connection and the scheduler.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -16,9 +16,20 @@ pub(super) const WAITING_UPDATES: usize = 256;
 
 /// A request's place in the queue and its memory. They are free once neither side holds them.
 pub(super) struct Ticket {
-    pub _permits: [OwnedSemaphorePermit; 3],
+    permits: Mutex<Option<[OwnedSemaphorePermit; 3]>>,
     /// How many positions of the prompt are done, counting a pass's by its share of the layers.
     pub progress: Metric,
+}
+
+impl Ticket {
+    pub fn new(permits: [OwnedSemaphorePermit; 3]) -> Self {
+        Self { permits: Mutex::new(Some(permits)), progress: Metric::default() }
+    }
+
+    /// Frees them early, for a job whose client has left and whose retry needs them.
+    pub fn give_up(&self) {
+        self.permits.lock().unwrap_or_else(PoisonError::into_inner).take();
+    }
 }
 
 /// A checked request.

@@ -1,7 +1,7 @@
 //! The OpenAI-compatible server. `docs/server.md` is its manual.
 //!
-//! One thread owns the model and takes all running requests through each pass together ([`schedule`]). The
-//! HTTP side ([`http`]) turns requests into jobs for it, and its updates into replies.
+//! One thread owns the model and takes all running requests through each pass together (`schedule`). The
+//! HTTP side (`http`) turns requests into jobs for it, and its updates into replies.
 
 mod chooser;
 mod error;

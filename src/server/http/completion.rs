@@ -14,7 +14,6 @@ use crate::server::Shared;
 use crate::server::error::ApiError;
 use crate::server::job::{Job, Summary, Task, Ticket, Update, WAITING_UPDATES};
 use crate::server::limits::BUFFER_BYTES;
-use crate::server::metrics::Metric;
 use crate::server::request::{self, Delivery, Endpoint};
 
 /// One token with its log-probability, in a gathered reply and in that reply's JSON.
@@ -83,8 +82,8 @@ async fn admit(
                 "too many to gather: stream the reply, or lower max_tokens",
             ));
         }
-        let _permits = [place, body_room, body::take_room(&shared, reply_bytes)?];
-        Ok((task, delivery, Arc::new(Ticket { _permits, progress: Metric::default() })))
+        let permits = [place, body_room, body::take_room(&shared, reply_bytes)?];
+        Ok((task, delivery, Arc::new(Ticket::new(permits))))
     });
     preparing.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
 }

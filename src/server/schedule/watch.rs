@@ -60,6 +60,7 @@ impl<'a> Watch<'a> {
             } else if !self.queue.jobs.is_empty() || self.running.iter().any(|job| !job.is_abandoned()) {
                 break;
             }
+            self.running.iter().for_each(|running| running.job.ticket.give_up());
             let started = Instant::now();
             self.queue.shared.metrics.pass_paused.set(1);
             self.queue.refresh(Duration::MAX);

@@ -44,7 +44,8 @@ fn work_stops_with_the_layer_when_the_client_leaves_and_a_retry_loses_none() {
     let undisturbed = tiny.serve(Settings::default());
     let expected = undisturbed.client.chat(&long_question()).reply();
     for request in [long_question(), streamed(&long_question())] {
-        let served = tiny.serve(Settings::default());
+        // The retry needs the only place, which the request that it replaces had.
+        let served = tiny.serve(Settings { parallel: Some(1), queue: 0, ..Settings::default() });
         let metrics = &served.shared.metrics;
         served.leave(served.hold_after(1, || served.client.start(&request)));
         served.release();
