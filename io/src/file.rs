@@ -140,19 +140,30 @@ pub fn free_space(path: impl AsRef<Path>) -> io::Result<u64> {
 
 /// Gives `path` these contents. After a crash or a power cut it holds either all of them or what it held before.
 pub fn replace(path: impl AsRef<Path>, contents: &[u8]) -> io::Result<()> {
-    replace_with(path, |file| file.write_all(contents))
+    replace_with(path, File::options(), |file| file.write_all(contents))
 }
 
-/// [`replace`] with the contents that `write` gives.
-pub fn replace_with(
+/// [`replace`] with the contents that `write` gives. On Unix, only the file's owner may read it.
+pub fn replace_privately(
     path: impl AsRef<Path>,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
+    let options = &mut File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(options, 0o600);
+    replace_with(path, options.clone(), write)
+}
+
+fn replace_with(
+    path: impl AsRef<Path>,
+    mut options: fs::OpenOptions,
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> io::Result<()> {
     static DRAFTS: AtomicU64 = AtomicU64::new(0);
     let path = path::absolute(path)?;
     let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
     let draft = path.with_added_extension(format!("{}-{number}.tmp", process::id()));
-    let written = File::create(&draft).and_then(|mut file| {
+    let written = options.write(true).create(true).truncate(true).open(&draft).and_then(|mut file| {
         write(&mut file)?;
         file.sync_all()
     });

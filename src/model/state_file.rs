@@ -90,7 +90,7 @@ impl Model {
             out.seal()?;
             out.file.flush()
         };
-        in_file(path, |path| Ok(wastenot_io::file::replace_with(path, write)?))
+        in_file(path, |path| Ok(wastenot_io::file::replace_privately(path, write)?))
     }
 
     /// Makes a sequence hold what a file holds, so that an input that goes on from [`Saved::input`] computes

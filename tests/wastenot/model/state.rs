@@ -141,3 +141,11 @@ fn a_state_can_end_inside_an_image() {
     assert!(matches!(model.logits(&broken_off), Err(Error::Invalid(_))));
     assert_goes_on(&mut model, &input, most);
 }
+
+#[test]
+#[cfg(unix)]
+fn only_its_owner_may_read_a_saved_state() {
+    let tiny = Tiny::new("granite");
+    tiny.open(options()).save_state(0, tiny.path("saved"), b"private").unwrap();
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&tiny.path("saved").metadata().unwrap()) & 0o077, 0);
+}

@@ -76,6 +76,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 note("Ctrl-D or /quit leaves");
                 continue;
             }
+            Err(ReadlineError::Io(error)) if at_terminal && error.kind() == io::ErrorKind::InvalidData => {
+                note("error: that was not UTF-8");
+                continue;
+            }
             Err(error) => return Err(error).context("standard input"),
         };
         session.interrupted.store(false, Ordering::Relaxed);
@@ -193,15 +197,16 @@ impl Session {
     }
 
     fn attach(&mut self, path: &Path) -> Result<()> {
-        let file: Arc<[u8]> = prompt::read_file(path)?.into();
-        let positions =
-            self.model.prompter().image_positions(&file).with_context(|| path.display().to_string())?;
-        let files = self.chat.transcript().image_files().chain(&self.images).chain([&file]);
+        let named = || path.display().to_string();
+        let held: usize =
+            self.chat.transcript().image_files().chain(&self.images).map(|file| file.len()).sum();
         ensure!(
-            files.map(|file| file.len()).sum::<usize>() <= IMAGE_FILE_BYTES,
+            held as u64 + path.metadata().with_context(named)?.len() <= IMAGE_FILE_BYTES as u64,
             "the image files of a conversation may have {} in all",
             size(IMAGE_FILE_BYTES as u64)
         );
+        let file: Arc<[u8]> = prompt::read_file(path)?.into();
+        let positions = self.model.prompter().image_positions(&file).with_context(named)?;
         self.images.push(file);
         note(format_args!("{positions} tokens of image go with the next message"));
         Ok(())
@@ -209,7 +214,7 @@ impl Session {
 
     fn save(&mut self, path: &Path) -> Result<()> {
         let is_foreign =
-            || matches!(Saved::read(path), Err(Error::State { problem: StateError::Foreign, .. }));
+            || !matches!(Saved::read(path), Ok(_) | Err(Error::State { problem: StateError::Damaged, .. }));
         let is_precious =
             path.metadata().is_ok_and(|file| !file.is_file() || (file.len() > 0 && is_foreign()));
         ensure!(!is_precious, "{} is not a saved conversation, so it is not replaced", path.display());
