@@ -1,4 +1,4 @@
-//! A `preprocessor_config.json` is refused, or cuts an image into no more patches than it promises.
+//! A `preprocessor_config.json` is refused, or cuts an image into the patches that a probe promises.
 #![no_main]
 
 use std::sync::LazyLock;
@@ -15,6 +15,7 @@ libfuzzer_sys::fuzz_target!(
     |text: &[u8]| {
         let Ok(settings) = Settings::parse(text) else { return };
         let image = decode(&IMAGE, &settings, MAX_PATCHES, u64::MAX).unwrap();
-        assert!(image.grid_rows * image.grid_columns <= settings.largest_patch_count(MAX_PATCHES));
+        let probed = wastenot::image::probe(&IMAGE, &settings, MAX_PATCHES).unwrap();
+ assert_eq!((image.grid_rows, image.grid_columns), (probed.grid_rows, probed.grid_columns));
     }
 );

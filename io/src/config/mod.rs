@@ -57,7 +57,7 @@ pub struct ModelConfig {
     /// The longest context that the publisher states.
     pub max_context: Option<usize>,
     /// Whether the head is the embedding table.
-    pub(crate) tied_head: bool,
+    pub tied_head: bool,
     /// Whether the config announces MXFP4. In a checkpoint, the tensors themselves decide.
     pub(crate) packed_experts: bool,
     json: Value,

@@ -128,7 +128,7 @@ pub fn plan(arguments: PlanArguments) -> Result<()> {
 }
 
 /// All weights of the decoder's matrices and embeddings, and those that one token multiplies.
-fn parameters(layout: &Layout) -> (u64, u64) {
+fn parameters(layout: &Layout, tied_head: bool) -> (u64, u64) {
     let (config, tower, mut routed, mut trunk) = (&layout.config, layout.tower_records(), 0, 0);
     layout.pieces(&mut |piece| match piece.content {
         Content::Strip(strip) if strip.first_row == 0 && !tower.contains(&piece.record.0) => {
@@ -138,14 +138,15 @@ fn parameters(layout: &Layout) -> (u64, u64) {
         }
         _ => {}
     });
-    let embeddings = config.vocabulary as u64 * config.hidden as u64;
+    let embeddings = if tied_head { 0 } else { config.vocabulary as u64 * config.hidden as u64 };
     (routed + trunk + embeddings, trunk + routed / config.moe.experts as u64 * config.moe.chosen as u64)
 }
 
 pub fn info(arguments: InfoArguments) -> Result<()> {
     let StoredModel { config: published, layout } = stored_model(&arguments.model)?;
     let (config, options) = (&layout.config, arguments.resources.options()?);
-    let ((total, active), memory) = (parameters(&layout), plan_or_floor(&layout, &options)?);
+    let ((total, active), memory) =
+        (parameters(&layout, published.tied_head), plan_or_floor(&layout, &options)?);
     let (architecture, codecs) = (published.json()["model_type"].as_str().unwrap_or_default(), layout.codecs);
     let quantization =
         format!("experts {:?}, trunk {:?}, head {:?}", codecs.experts, codecs.trunk, codecs.head)
