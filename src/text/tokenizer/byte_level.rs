@@ -65,6 +65,11 @@ pub(super) fn load(json: &str) -> Result<Tokenizer, String> {
             vocabulary.add_text(id, &bytes)?;
         }
     }
+    // Text would silently lose such a byte. UTF-8 has no 0xC0 or 0xC1, and 0xF1 starts no assigned character.
+    let mut needed = (0..=0xF4).filter(|byte| ![0xC0, 0xC1, 0xF1].contains(byte));
+    if let Some(byte) = needed.find(|&byte| vocabulary.byte_id(byte).is_none()) {
+        return Err(format!("no token for the byte {byte:#04x}"));
+    }
     let mut pairs = HashMap::with_capacity(merges.len());
     for (rank, pair) in (0..).zip(&merges) {
         let (left, right) = match pair {

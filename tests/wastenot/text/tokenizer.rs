@@ -160,6 +160,7 @@ fn damaged_and_unsupported_files_are_named() {
             "normalizer",
         ),
         ("granite", "tokenizer.json", granite.replace("ByteLevel", "Metaspace"), "pre_tokenizer"),
+        ("granite", "tokenizer.json", granite.replace(r#""ĉ":"#, r#""ĉĉĉ":"#), "byte 0x09"),
         ("granite", "tokenizer.json", granite.replace(r#""BPE","#, r#""BPE", "dropout": 0.1,"#), "dropout"),
         ("granite", "tokenizer.json", granite.replace(r#""merges": ["#, r#""merges": ["q q", "#), "merge 0"),
         ("granite", "chat_template.jinja", "{% if %}".into(), "syntax"),
