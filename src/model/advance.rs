@@ -48,6 +48,13 @@ impl Model {
         self.sequences[sequence].input.clear();
     }
 
+    /// Empties a sequence, and drops the image that [`Self::reset`] keeps encoded for another try.
+    #[cfg(feature = "server")]
+    pub(crate) fn forget(&mut self, sequence: usize) {
+        self.reset(sequence);
+        self.sequences[sequence].image = None;
+    }
+
     /// The logits of the token after `input`, on sequence 0.
     pub fn logits(&mut self, input: &Input) -> Result<Vec<f32>, Error> {
         let mut last = Vec::new();

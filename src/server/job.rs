@@ -8,6 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use super::chooser::{Logprobs, Rules};
 use super::error::ApiError;
 use super::metrics::Metric;
+use super::scope::Scope;
 use crate::text::{Event, FinishReason, ReplyParser};
 use crate::{Counters, Input};
 
@@ -36,6 +37,7 @@ impl Ticket {
 pub(super) struct Task {
     /// The prompt, and later the reply after it.
     pub input: Input,
+    pub scope: Scope,
     pub rules: Rules,
     pub parser: ReplyParser,
     /// At least one, and no more than the context holds.

@@ -12,6 +12,7 @@ mod limits;
 mod metrics;
 mod request;
 mod schedule;
+mod scope;
 mod settings;
 #[cfg(test)]
 mod tests;

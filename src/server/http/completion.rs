@@ -15,6 +15,7 @@ use crate::server::error::ApiError;
 use crate::server::job::{Job, Summary, Task, Ticket, Update, WAITING_UPDATES};
 use crate::server::limits::BUFFER_BYTES;
 use crate::server::request::{self, Delivery, Endpoint};
+use crate::server::scope::Scope;
 
 /// One token with its log-probability, in a gathered reply and in that reply's JSON.
 const LOGPROB_BYTES: usize = 256;
@@ -22,10 +23,11 @@ const LOGPROB_BYTES: usize = 256;
 pub(super) async fn complete(
     connection: &Arc<Connection>,
     endpoint: Endpoint,
+    caller: Scope,
     body: &mut Incoming,
 ) -> Result<Response, ApiError> {
     let shared = &connection.shared;
-    let (task, delivery, ticket) = admit(shared, endpoint, body).await?;
+    let (task, delivery, ticket) = admit(shared, endpoint, caller, body).await?;
     let mut wire = Wire::new(shared, delivery, &task)?;
     let (sender, mut updates) = mpsc::channel(WAITING_UPDATES);
     let job = Job { task, updates: sender, ticket: ticket.clone() };
@@ -63,6 +65,7 @@ fn stopped() -> Update {
 async fn admit(
     shared: &Arc<Shared>,
     endpoint: Endpoint,
+    caller: Scope,
     body: &mut Incoming,
 ) -> Result<(Task, Delivery, Arc<Ticket>), ApiError> {
     let full = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the queue is full");
@@ -73,7 +76,7 @@ async fn admit(
     // The permits go with the work, which does not stop if the client leaves.
     let preparing = tokio::task::spawn_blocking(move || {
         let _turn = turn;
-        let (task, delivery) = request::prepare(&shared, endpoint, bytes)?;
+        let (task, delivery) = request::prepare(&shared, endpoint, caller, bytes)?;
         let alternatives = task.rules.top_logprobs.filter(|_| !delivery.is_stream);
         let reply_bytes = alternatives.map_or(0, |count| (count + 1) * task.max_tokens * LOGPROB_BYTES);
         if reply_bytes.div_ceil(1024) + body_room.num_permits() > shared.limits.room_bytes >> 10 {

@@ -25,6 +25,7 @@ use super::Shared;
 use super::error::ApiError;
 use super::limits::BUFFER_BYTES;
 use super::request::Endpoint;
+use super::scope::Scope;
 use body::Body;
 
 type Response = hyper::Response<Body>;
@@ -47,6 +48,7 @@ struct Connection {
     shared: Arc<Shared>,
     /// The address that the client reached.
     local: IpAddr,
+    peer: IpAddr,
     /// Closes the connection.
     hang_up: Notify,
 }
@@ -75,8 +77,8 @@ pub(super) async fn drain(shared: &Shared) {
 
 async fn serve(stream: TcpStream, shared: Arc<Shared>) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
-    let connection =
-        Arc::new(Connection { shared, local: stream.local_addr()?.ip(), hang_up: Notify::new() });
+    let (local, peer) = (stream.local_addr()?.ip(), stream.peer_addr()?.ip());
+    let connection = Arc::new(Connection { shared, local, peer, hang_up: Notify::new() });
     let service = service_fn(|request| async { Ok::<_, Infallible>(answer(&connection, request).await) });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(CLIENT_PATIENCE).max_buf_size(BUFFER_BYTES);
@@ -130,7 +132,8 @@ async fn route(
         "/v1/chat/completions" | "/v1/completions" => {
             expect(Method::POST)?;
             let endpoint = if path == "/v1/completions" { Endpoint::Completion } else { Endpoint::Chat };
-            return completion::complete(connection, endpoint, body).await;
+            let caller = Scope::of_caller(connection.peer, &head.headers);
+            return completion::complete(connection, endpoint, caller, body).await;
         }
         "/metrics" => respond("text/plain; version=0.0.4", Body::whole(shared.metrics.to_text())),
         "/health" => with_json(&json!({"status": "ok", "model": id})),

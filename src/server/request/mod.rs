@@ -12,6 +12,7 @@ use super::Shared;
 use super::error::ApiError;
 use super::grammar::{CallList, Constraint, Schema};
 use super::job::Task;
+use super::scope::Scope;
 use crate::text::{ChatFormat, Conversation, ReplyParser, Thinking, ToolChoice};
 use crate::{Error, Input};
 use fields::Fields;
@@ -37,11 +38,12 @@ pub(super) struct Delivery {
 pub(super) fn prepare(
     shared: &Shared,
     endpoint: Endpoint,
+    caller: Scope,
     body: Vec<u8>,
 ) -> Result<(Task, Delivery), ApiError> {
     let (limits, body_bytes) = (&shared.limits, body.len());
     let request = json::parse(body, limits.values)?;
-    let fields = Fields::read(&request)?;
+    let (fields, scope) = (Fields::read(&request)?, caller.of_request(&request));
     let (format, mut rules) = (shared.prompter.format()?, fields.rules(shared, endpoint)?);
     let check_text = |image_bytes: usize| match body_bytes.saturating_sub(image_bytes) {
         bytes if bytes > limits.text_bytes => Err(ApiError::too_large(format_args!(
@@ -98,7 +100,7 @@ pub(super) fn prepare(
     };
     let (parser, is_single_call) =
         (parser.with_stop_strings(fields.stop()?), fields.parallel_tool_calls == Some(false));
-    Ok((Task { input, rules, parser, max_tokens, is_single_call }, delivery))
+    Ok((Task { input, scope, rules, parser, max_tokens, is_single_call }, delivery))
 }
 
 fn render(

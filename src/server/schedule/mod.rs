@@ -18,8 +18,9 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use super::chooser::Scratch;
 use super::error::ApiError;
-use super::job::{Job, Summary, Update};
-use crate::{Error, Input, Logits, Model, Step};
+use super::job::{Job, Summary, Task, Update};
+use super::scope::Scope;
+use crate::{Error, Logits, Model, Step};
 use running::Running;
 use snapshots::{Purpose, Snapshots};
 use watch::Watch;
@@ -57,6 +58,8 @@ pub(super) struct Scheduler {
     running: Vec<Running>,
     /// Sequences without a job, longest idle first. They still hold what they computed.
     idle: Vec<usize>,
+    /// For each sequence, whose computation it holds.
+    owners: Vec<Scope>,
     snapshots: Snapshots,
     /// For each sequence, the logits that the last pass gave it, if any.
     logits: Vec<Vec<f32>>,
@@ -75,6 +78,7 @@ impl Scheduler {
             queue: Queue { arrivals, jobs: VecDeque::new(), shared: shared.clone() },
             running: Vec::new(),
             idle: (0..limits.parallel).collect(),
+            owners: vec![Scope::default(); limits.parallel],
             snapshots: Snapshots::new(&model, shared.clone())?,
             logits: vec![Vec::new(); limits.parallel],
             scratch: Scratch::new(limits.vocabulary),
@@ -111,17 +115,19 @@ impl Scheduler {
     fn admit(&mut self) {
         while !self.idle.is_empty() {
             // A job waits for a snapshot that another is about to leave, rather than compute the same.
-            let is_ready = |job: &Job| !self.running.iter().any(|other| other.will_serve(&job.task.input));
+            let is_ready = |job: &Job| !self.running.iter().any(|other| other.will_serve(&job.task));
             let Some(job) =
                 self.queue.jobs.iter().position(is_ready).and_then(|index| self.queue.jobs.remove(index))
             else {
                 break;
             };
-            let input = &job.task.input;
-            let sequence = self.take_sequence(input);
-            let held = (0..self.logits.len()).map(|sequence| self.model.held(sequence));
-            let fork = held.chain(self.snapshots.inputs()).map(|other| other.shared_len(input)).max();
-            let cached = self.snapshots.resume(&mut self.model, sequence, input);
+            let (input, scope) = (&job.task.input, job.task.scope);
+            let sequence = self.take_sequence(&job.task);
+            let own = (0..self.owners.len()).filter(|&sequence| self.owners[sequence] == scope);
+            let known = own.map(|sequence| self.model.held(sequence));
+            let known = known.chain(self.snapshots.inputs(scope).map(|(_, input)| input));
+            let fork = known.map(|other| other.shared_len(input)).max();
+            let cached = self.snapshots.resume(&mut self.model, sequence, scope, input);
             self.shared.metrics.prompt_tokens_total.add(input.len());
             self.shared.metrics.cached_tokens_total.add(cached);
             let cuts = if self.snapshots.are_kept() { cuts::choose(input, cached, fork) } else { Vec::new() };
@@ -131,10 +137,13 @@ impl Scheduler {
         self.shared.metrics.requests_running.set(self.running.len() as u64);
     }
 
-    /// The idle sequence that `input` goes on from. Failing that, one that is mostly the same, since a
-    /// snapshot is not copied where the two agree. Failing that, the longest idle.
-    fn take_sequence(&mut self, input: &Input) -> usize {
-        let merit = |sequence| {
+    /// The idle sequence that a task goes on from. Failing that, one that is mostly the same, since a
+    /// snapshot is not copied where the two agree. Failing that, the longest idle, emptied if it was another's.
+    fn take_sequence(&mut self, Task { input, scope, .. }: &Task) -> usize {
+        let merit = |sequence: usize| {
+            if self.owners[sequence] != *scope {
+                return (0, 0);
+            }
             let held = self.model.held(sequence);
             let shared = held.shared_len(input);
             let is_alike = self.snapshots.are_kept() && 2 * shared > held.len();
@@ -142,7 +151,11 @@ impl Scheduler {
         };
         // Of equals, the last is taken.
         let best = (0..self.idle.len()).rev().max_by_key(|&index| merit(self.idle[index]));
-        self.idle.remove(best.unwrap_or(0))
+        let sequence = self.idle.remove(best.unwrap_or(0));
+        if std::mem::replace(&mut self.owners[sequence], *scope) != *scope {
+            self.model.forget(sequence);
+        }
+        sequence
     }
 
     /// The jobs of the next pass, by index, and the most positions that each may add.
@@ -185,7 +198,7 @@ impl Scheduler {
             Err(error) => {
                 for &index in &indices {
                     let job = &mut self.running[index];
-                    self.snapshots.resume(&mut self.model, job.sequence, job.input());
+                    self.snapshots.resume(&mut self.model, job.sequence, job.scope(), job.input());
                     // One bad image or record fails a whole pass. Alone, each job shows whether it was its own.
                     job.is_suspect = true;
                 }
@@ -215,7 +228,7 @@ impl Scheduler {
         if logits.is_empty() {
             let is_at_cut = job.cuts.pop_if(|cut| *cut <= self.model.held(job.sequence).len()).is_some();
             let purpose = if is_at_cut { Purpose::Boundary } else { Purpose::Progress };
-            return self.snapshots.keep(&self.model, job.sequence, purpose);
+            return self.snapshots.keep(&self.model, job.sequence, job.scope(), purpose);
         }
         self.shared.metrics.generated_tokens_total.add(1);
         if let Some(outcome) = job.draw(&self.model, logits, &self.shared, &mut self.scratch).transpose() {
@@ -236,7 +249,7 @@ impl Scheduler {
         if let Some(outcome) = outcome {
             _ = updates.try_send(Update::End(outcome));
         }
-        self.snapshots.keep(&self.model, sequence, Purpose::Boundary);
+        self.snapshots.keep(&self.model, sequence, self.owners[sequence], Purpose::Boundary);
         self.idle.push(sequence);
     }
 }

@@ -5,7 +5,8 @@ use std::time::Instant;
 use crate::server::Shared;
 use crate::server::chooser::{Chooser, Scratch};
 use crate::server::error::ApiError;
-use crate::server::job::{Job, Summary, Update};
+use crate::server::job::{Job, Summary, Task, Update};
+use crate::server::scope::Scope;
 use crate::text::{Event, FinishReason};
 use crate::{Counters, Input, Model};
 
@@ -45,6 +46,10 @@ impl Running {
         &self.job.task.input
     }
 
+    pub fn scope(&self) -> Scope {
+        self.job.task.scope
+    }
+
     pub fn is_abandoned(&self) -> bool {
         self.job.updates.is_closed()
     }
@@ -54,9 +59,14 @@ impl Running {
         self.job.updates.capacity() >= 2
     }
 
-    /// Whether its next snapshot will be a start for `input`.
-    pub fn will_serve(&self, input: &Input) -> bool {
-        self.cuts.last().is_some_and(|&cut| cut < input.len() && cut <= self.input().shared_len(input))
+    /// Whether its next snapshot will be a start for `task`.
+    pub fn will_serve(&self, task: &Task) -> bool {
+        self.cuts.last().is_some_and(|&cut| self.leads_to(task, cut))
+    }
+
+    /// Whether `task` may go on from this job's first `len` positions.
+    pub fn leads_to(&self, task: &Task, len: usize) -> bool {
+        self.scope() == task.scope && len < task.input.len() && len <= self.input().shared_len(&task.input)
     }
 
     /// The positions up to its next snapshot or token.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::cuts::LEAST_GAIN;
 use super::folder::Folder;
 use crate::server::Shared;
+use crate::server::scope::Scope;
 use crate::{Error, Input, Model, Snapshot};
 
 /// Positions between the snapshots of a long prompt: the most that a cancelled pass loses besides itself.
@@ -31,6 +32,7 @@ pub(super) fn saved_bytes(model: &Model, input: &Input) -> u64 {
 
 struct Entry {
     snapshot: Snapshot,
+    scope: Scope,
     bytes: u64,
     purpose: Purpose,
     /// The clock when it was last used.
@@ -54,24 +56,25 @@ impl Snapshots {
         self.shared.limits.snapshot_bytes > 0 || self.folder.is_some()
     }
 
-    pub fn inputs(&self) -> impl Iterator<Item = &Input> {
-        self.entries.iter().map(|entry| entry.snapshot.input())
+    /// What a scope's snapshots hold, by index.
+    pub fn inputs(&self, scope: Scope) -> impl Iterator<Item = (usize, &Input)> {
+        let own = self.entries.iter().enumerate().filter(move |(_, entry)| entry.scope == scope);
+        own.map(|(index, entry)| (index, entry.snapshot.input()))
     }
 
     /// The index and length of the longest that is a prefix of `input`, of at most `most` positions.
-    fn longest(&self, input: &Input, most: usize) -> Option<(usize, usize)> {
-        let prefixes =
-            self.inputs().enumerate().filter(|(_, held)| held.len() <= most && input.starts_with(held));
+    fn longest(&self, scope: Scope, input: &Input, most: usize) -> Option<(usize, usize)> {
+        let prefixes = self.inputs(scope).filter(|(_, held)| held.len() <= most && input.starts_with(held));
         prefixes.map(|(index, held)| (index, held.len())).max_by_key(|&(_, len)| len)
     }
 
-    /// Gives a sequence the longest start of `input` that there is, and returns its length.
-    pub fn resume(&mut self, model: &mut Model, sequence: usize, input: &Input) -> usize {
-        let best = self.longest(input, input.len() - 1);
+    /// Gives a sequence the longest start of `input` that its scope has, and returns its length.
+    pub fn resume(&mut self, model: &mut Model, sequence: usize, scope: Scope, input: &Input) -> usize {
+        let best = self.longest(scope, input, input.len() - 1);
         if let Some(folder) = &mut self.folder {
             let in_memory = model.reusable(sequence, input).max(best.map_or(0, |(_, len)| len));
-            if folder.load(model, sequence, input, in_memory + LEAST_GAIN) {
-                self.remember(model, sequence, Purpose::Boundary);
+            if folder.load(model, sequence, scope, input, in_memory + LEAST_GAIN) {
+                self.remember(model, sequence, scope, Purpose::Boundary);
                 return model.reusable(sequence, input);
             }
         }
@@ -86,16 +89,16 @@ impl Snapshots {
     }
 
     /// Saves what a sequence holds, if that is enough of a gain.
-    pub fn keep(&mut self, model: &Model, sequence: usize, purpose: Purpose) {
-        self.remember(model, sequence, purpose);
+    pub fn keep(&mut self, model: &Model, sequence: usize, scope: Scope, purpose: Purpose) {
+        self.remember(model, sequence, scope, purpose);
         if let (Some(folder), Purpose::Boundary) = (&mut self.folder, purpose) {
-            folder.save(model, sequence);
+            folder.save(model, sequence, scope);
         }
     }
 
-    fn remember(&mut self, model: &Model, sequence: usize, purpose: Purpose) {
+    fn remember(&mut self, model: &Model, sequence: usize, scope: Scope, purpose: Purpose) {
         let (held, limit_bytes) = (model.held(sequence), self.shared.limits.snapshot_bytes);
-        let parent = self.longest(held, held.len());
+        let parent = self.longest(scope, held, held.len());
         let stale =
             parent.map(|(index, _)| index).filter(|&index| self.entries[index].purpose == Purpose::Progress);
         let least_gain = match purpose {
@@ -112,7 +115,7 @@ impl Snapshots {
             self.evict();
         }
         model.snapshot_into(sequence, &mut snapshot);
-        self.entries.push(Entry { snapshot, bytes, purpose, used: self.clock });
+        self.entries.push(Entry { snapshot, scope, bytes, purpose, used: self.clock });
         self.shared.metrics.snapshots.set(self.entries.len() as u64);
         self.shared.metrics.snapshot_bytes.set(self.bytes());
     }
@@ -124,7 +127,8 @@ impl Snapshots {
     fn evict(&mut self) {
         let credits = self.entries.iter().map(|entry| {
             let input = entry.snapshot.input();
-            entry.used + input.len() - self.longest(input, input.len() - 1).map_or(0, |(_, len)| len)
+            let parent = self.longest(entry.scope, input, input.len() - 1);
+            entry.used + input.len() - parent.map_or(0, |(_, len)| len)
         });
         if let Some((credit, index)) = credits.zip(0..).min() {
             self.clock = self.clock.max(credit);

@@ -44,10 +44,7 @@ impl<'a> Watch<'a> {
 
     /// Whether a waiting job could start from what this pass leaves.
     fn is_retry(&self, job: &Job) -> bool {
-        let input = &job.task.input;
-        self.members
-            .iter()
-            .any(|(member, span)| span.end < input.len() && span.end <= member.input().shared_len(input))
+        self.members.iter().any(|(member, span)| member.leads_to(&job.task, span.end))
     }
 
     fn go_on(&mut self) -> ControlFlow<()> {

@@ -6,6 +6,7 @@ mod api;
 mod client;
 mod replies;
 mod scheduling;
+mod scopes;
 mod snapshots;
 
 use std::fs;
@@ -193,6 +194,16 @@ fn chat(messages: &[(&str, &str)]) -> Value {
     let messages: Value =
         messages.iter().map(|(role, text)| json!({"role": role, "content": text})).collect();
     json!({"messages": messages, "temperature": 1, "top_p": 1, "seed": 7, "max_tokens": 12})
+}
+
+fn under_rules(question: &str) -> Value {
+    chat(&[("system", &prose("Rule", 500)), ("user", question)])
+}
+
+/// The snapshots in a folder.
+fn state_files(folder: &Path) -> Vec<PathBuf> {
+    let files = fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
+    files.filter(|path| path.extension().is_some_and(|extension| extension == "state")).collect()
 }
 
 fn ask(text: &str) -> Value {

@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn under_rules(question: &str) -> Value {
-    chat(&[("system", &prose("Rule", 500)), ("user", question)])
-}
-
 /// The cached tokens of an answer that is the cold one.
 #[track_caller]
 fn cached(tiny: &Tiny, served: &Served, request: &Value) -> u64 {
@@ -75,7 +71,7 @@ fn a_folder_survives_restarts_but_damage_and_other_models_are_refused() {
     let settings = Settings { snapshot_folder: Some(folder.path().into()), ..Settings::default() };
     let after_restart =
         |tiny: &Tiny, question| cached(tiny, &tiny.serve(settings.clone()), &under_rules(question));
-    let files = || Vec::from_iter(fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().path()));
+    let files = || state_files(folder.path());
     assert_eq!([after_restart(&tiny, "A"), after_restart(&tiny, "B")], [0, 509]);
 
     let [ours] = &files()[..] else { panic!("{:?}", files()) };
