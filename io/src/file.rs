@@ -1,10 +1,11 @@
 //! Files read and written past the page cache, and files replaced in one step.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::path::{self, Path};
 use std::process;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::UNIX_EPOCH;
 
 use wastenot_core::host::ReadError;
 
@@ -58,6 +59,11 @@ impl DirectFile {
     /// The length of the file now.
     pub fn len_bytes(&self) -> io::Result<u64> {
         Ok(self.file.metadata()?.len())
+    }
+
+    /// The file's [`stamp`] now.
+    pub(crate) fn stamp(&self) -> io::Result<String> {
+        stamp(&self.file.metadata()?)
     }
 
     /// Cuts the file, or extends it with zeros.
@@ -132,6 +138,18 @@ fn transfer(bytes: usize, mut step: impl FnMut(usize, usize) -> io::Result<usize
     Ok(())
 }
 
+/// A file's length and times. On Unix they include the time of its last change, which no program can set back.
+pub(crate) fn stamp(metadata: &Metadata) -> io::Result<String> {
+    let modified = metadata.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+    let stamp = format!("{} {}", metadata.len(), modified.as_nanos());
+    #[cfg(unix)]
+    let stamp = {
+        use std::os::unix::fs::MetadataExt;
+        format!("{stamp} {}.{}", metadata.ctime(), metadata.ctime_nsec())
+    };
+    Ok(stamp)
+}
+
 /// The bytes that this user may still write on the drive that holds `path`, which need not exist yet.
 pub fn free_space(path: impl AsRef<Path>) -> io::Result<u64> {
     let path = path::absolute(path)?;
@@ -154,6 +172,13 @@ pub fn replace_privately(
     replace_with(path, options.clone(), write)
 }
 
+/// The name of the file that `name` was to replace, if it is what a killed [`replace`] leaves.
+pub(crate) fn original_of_draft(name: &str) -> Option<&str> {
+    let (original, numbers) = name.strip_suffix(".tmp")?.rsplit_once('.')?;
+    let (process, number) = numbers.split_once('-')?;
+    [process, number].iter().all(|text| text.parse::<u64>().is_ok()).then_some(original)
+}
+
 fn replace_with(
     path: impl AsRef<Path>,
     mut options: fs::OpenOptions,
@@ -161,9 +186,15 @@ fn replace_with(
 ) -> io::Result<()> {
     static DRAFTS: AtomicU64 = AtomicU64::new(0);
     let path = path::absolute(path)?;
+    // A rename would put a plain file in the place of a device or a pipe.
+    if fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
+    }
     let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
     let draft = path.with_added_extension(format!("{}-{number}.tmp", process::id()));
-    let written = options.write(true).create(true).truncate(true).open(&draft).and_then(|mut file| {
+    // What already has the name may be a link, or be readable by others.
+    let _ = fs::remove_file(&draft);
+    let written = options.write(true).create_new(true).open(&draft).and_then(|mut file| {
         write(&mut file)?;
         file.sync_all()
     });

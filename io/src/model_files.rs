@@ -16,8 +16,13 @@ pub trait ModelFiles: Records {
     /// The contents of a config or tokenizer file, or `None` if the model has no such file.
     fn side_file(&self, name: &str) -> io::Result<Option<Vec<u8>>>;
 
-    /// Differs between models with different weights, and stays when a model is moved.
+    /// Tells models apart, and stays when a model is moved.
     fn fingerprint(&self) -> u64;
+
+    /// Changes whenever weights that the fingerprint does not cover may have changed. Zero if it covers them all.
+    fn stamp(&self) -> u32 {
+        0
+    }
 
     /// Whether reads bypass the page cache.
     fn is_direct(&self) -> bool;

@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// A flat set of named files that do not change while they are read.
+/// A flat set of named files.
 ///
 /// Errors name the file. Reads come from several threads at once.
 pub trait Source: Sync {
@@ -12,6 +12,11 @@ pub trait Source: Sync {
     /// Whether [`Source::location`] gives these same bytes for ever, so that it can stand for them.
     fn is_pinned(&self) -> bool {
         false
+    }
+
+    /// Text that changes whenever a file does, or `None` if nothing short of reading it would tell.
+    fn stamp(&self, _name: &str) -> Option<String> {
+        None
     }
 
     /// The length of a file in bytes, or `None` if there is no such file.

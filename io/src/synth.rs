@@ -12,7 +12,7 @@ use wastenot_core::layout::{Content, Float, Layout, Part, Piece, Strip};
 use wastenot_simd::{Codec, PANEL_ROWS, Shape, scale_noise};
 
 use crate::config::{self, ModelConfig};
-use crate::container::{self, ContainerError, Description, Job, OnProgress, Outcome};
+use crate::container::{self, ContainerError, Description, Job, OnProgress, Outcome, Stamp};
 use crate::convert::records::{Pieces, rotation_factors, store_floats, stored_records};
 use crate::convert::{Settings, StoredModel};
 use crate::noise::Noise;
@@ -41,6 +41,7 @@ pub fn synth(
         settings: settings.to_json(),
         source_identity: SOURCE.into(),
         source_location: SOURCE.into(),
+        source_stamp: Stamp::Needless,
     };
     description.settings["expert_disk_bytes"] = json!(expert_disk_bytes);
     side_files.insert(config::FILE_NAME.into(), format!("{:#}\n", config.json()).into_bytes());

@@ -18,6 +18,7 @@ use super::resolver::Remembering;
 use super::retry::Fault;
 use super::{HubError, HubSettings};
 
+const ERROR_MESSAGE: &str = "x-error-message";
 const MAX_REDIRECTS: usize = 10;
 const IDLE_CONNECTIONS_PER_HOST: usize = 64;
 
@@ -25,7 +26,7 @@ pub(super) struct Client {
     agent: Agent,
     endpoint: String,
     origin: Origin,
-    authorization: Option<HeaderValue>,
+    token: Option<String>,
 }
 
 #[derive(PartialEq)]
@@ -56,9 +57,8 @@ impl Client {
         let endpoint = settings.endpoint.trim().trim_end_matches('/').to_owned();
         let origin = Origin::of(&endpoint).filter(|_| !endpoint.contains(['?', '#']));
         let origin = origin.ok_or(HubError::InvalidEndpoint)?;
-        let bearer = |token: &String| HeaderValue::try_from(format!("Bearer {}", token.trim()));
-        let authorization =
-            settings.token.as_ref().map(bearer).transpose().map_err(|_| HubError::InvalidToken)?;
+        let token = settings.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
+        token.map(HeaderValue::from_str).transpose().map_err(|_| HubError::InvalidToken)?;
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is a far smaller C build")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
@@ -79,7 +79,7 @@ impl Client {
             .timeout_per_read(stall);
         let resolver = Remembering::<DefaultResolver>::default();
         let agent = Agent::with_parts(config.build(), DefaultConnector::default(), resolver);
-        Ok(Self { agent, endpoint, origin, authorization })
+        Ok(Self { agent, endpoint, origin, token: token.map(str::to_owned) })
     }
 
     pub(super) fn endpoint(&self) -> &str {
@@ -131,10 +131,19 @@ impl Client {
             }
             None => self.agent.head(url),
         };
-        if let Some(authorization) = self.authorization.as_ref().filter(|_| origin == self.origin) {
-            request = request.header("authorization", authorization);
+        if let Some(token) = self.token.as_ref().filter(|_| origin == self.origin) {
+            request = request.header("authorization", format!("Bearer {token}"));
         }
-        request.call().map_err(|error| connection_fault(&origin.host, error))
+        let mut response = request.call().map_err(|error| connection_fault(&origin.host, error))?;
+        // The server's words go into our messages, and a mirror may quote the token that it turns down.
+        let quotes_token = |message: &HeaderValue| {
+            let message = String::from_utf8_lossy(message.as_bytes());
+            self.token.as_ref().is_some_and(|token| message.contains(token))
+        };
+        if response.headers().get(ERROR_MESSAGE).is_some_and(quotes_token) {
+            response.headers_mut().remove(ERROR_MESSAGE);
+        }
+        Ok(response)
     }
 }
 
@@ -185,7 +194,7 @@ impl Reply {
 
     pub(super) fn status_line(&self) -> String {
         let status = self.response.status();
-        match self.header("x-error-message") {
+        match self.header(ERROR_MESSAGE) {
             Some(message) => format!("the server answers {status}: {message}"),
             None => format!("the server answers {status}"),
         }
@@ -210,7 +219,7 @@ impl Reply {
     /// What a reply without the file means.
     pub(super) fn refusal(&self, repository: &Repository) -> Fault {
         let id = repository.id.clone();
-        let bad_token = self.header("x-error-message") == Some("Invalid credentials in Authorization header");
+        let bad_token = self.header(ERROR_MESSAGE) == Some("Invalid credentials in Authorization header");
         match (self.response.status().as_u16(), self.header("x-error-code")) {
             (408 | 425 | 429 | 500.., _) => Fault::Passing {
                 cause: self.status_line(),

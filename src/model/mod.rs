@@ -61,7 +61,7 @@ impl Model {
         let pool = Pool::on_cpus(memory.engine.options().threads, &options.cpus)?;
         let runner = Runner::new(files.clone(), &memory.engine, isa, pool)?;
         let sequences = (0..options.sequences).map(|_| Held::default()).collect();
-        let config_crc32 = crc32fast::hash(stored.config.json().to_string().as_bytes());
+        let config_crc32 = crc32fast::hash(stored.config.json().to_string().as_bytes()) ^ files.stamp();
         let origin = Origin { fingerprint: files.fingerprint(), config_crc32, exact: options.exact };
         Ok(Self { runner, isa, memory, stored, files, prompter, sequences, origin })
     }

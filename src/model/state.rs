@@ -14,7 +14,7 @@ use crate::Error;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Origin {
     pub fingerprint: u64,
-    /// The same weights can be run with another config.
+    /// The same weights can be run with another config. The files' stamp is folded in.
     pub config_crc32: u32,
     pub exact: bool,
 }

@@ -136,6 +136,14 @@ fn the_token_goes_to_the_hub_alone() {
 }
 
 #[test]
+fn a_token_that_the_server_quotes_stays_out_of_messages() {
+    let (_folder, mock, hub) = opened_with(|settings| settings.token = Some("hf_secret".to_owned()));
+    mock.misbehave("HEAD", SHARD, 1, Fault::status(403, &["x-error-message: hf_secret has expired"]));
+    let message = hub.len(SHARD).unwrap_err().to_string();
+    assert!(message.contains("403") && !message.contains("hf_secret"), "{message}");
+}
+
+#[test]
 fn recovers_from_passing_faults() {
     let (_folder, mock, hub) = opened();
     mock.misbehave("HEAD", SHARD, 1, Fault::status(502, &[]));

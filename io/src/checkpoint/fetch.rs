@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::Checkpoint;
+use super::{Checkpoint, Stamped};
 
 /// Reading this much that nobody wants costs less than another request to a hub, or a seek.
 const MAX_GAP_BYTES: u64 = 32 << 10;
@@ -57,8 +57,12 @@ impl Fetcher {
             self.buffer = vec![0; bytes];
         }
         self.runs.iter().try_for_each(|&(run, at)| {
-            let name = &checkpoint.shards[run.shard];
-            checkpoint.source.read_at(name, run.offset_bytes, &mut self.buffer[at..][..run.bytes])
+            let Stamped { name, stamp } = &checkpoint.shards[run.shard];
+            checkpoint.source.read_at(name, run.offset_bytes, &mut self.buffer[at..][..run.bytes])?;
+            match checkpoint.source.stamp(name) == *stamp {
+                true => Ok(()),
+                false => Err(io::Error::other(format!("{name} changed while it was being read"))),
+            }
         })
     }
 

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use crate::file;
 use crate::source::Source;
 
 /// The files of one folder. None stays open, so any number of them can be read under any descriptor limit.
@@ -29,6 +30,11 @@ fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
 impl Source for Folder {
     fn location(&self) -> String {
         self.path.display().to_string()
+    }
+
+    /// Windows may leave a file's times as they were when it is written through a mapping.
+    fn stamp(&self, name: &str) -> Option<String> {
+        cfg!(unix).then(|| file::stamp(&fs::metadata(self.path.join(name)).ok()?).ok()).flatten()
     }
 
     fn len(&self, name: &str) -> io::Result<Option<u64>> {

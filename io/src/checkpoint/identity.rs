@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use super::{Checkpoint, Fetcher, SMALL_READ_THREADS, Span};
+use crate::container::Stamp;
 use crate::parallel;
 
 /// Shared among the tensors by their size, so a checkpoint up to this size is read whole.
@@ -13,6 +14,17 @@ const MIN_SAMPLE_BYTES: usize = 4096;
 const MAX_SAMPLES_OF_A_KIND: usize = 1024;
 
 impl Checkpoint<'_> {
+    /// What tells an edit that the samples of [`Self::identity`] pass over.
+    pub(crate) fn stamp(&self) -> Stamp {
+        if self.source.is_pinned() {
+            return Stamp::Needless;
+        }
+        let files = self.index.iter().chain(&self.shards);
+        let lines = files.map(|file| Some(format!("{} {}\n", file.name, file.stamp.as_ref()?)));
+        let text: Option<String> = lines.collect();
+        text.map_or(Stamp::Unknown, |text| Stamp::Files(crc32fast::hash(text.as_bytes())))
+    }
+
     /// The location of a pinned source, or else a checksum of a piece from the middle of each tensor.
     ///
     /// The checksum does not depend on where the checkpoint lies or on how it is sharded.

@@ -12,6 +12,7 @@ pub(crate) use fetch::{Fetcher, Span};
 pub use folder::Folder;
 use safetensors::Dtype;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use thiserror::Error;
 
 use crate::container::is_plain_name;
@@ -58,8 +59,15 @@ pub(crate) struct Tensor {
 /// The table of a checkpoint's tensors.
 pub(crate) struct Checkpoint<'s> {
     source: &'s dyn Source,
-    shards: Vec<String>,
+    index: Option<Stamped>,
+    shards: Vec<Stamped>,
     tensors: HashMap<String, Tensor>,
+}
+
+/// A file, with its [`Source::stamp`] from before any of it was read.
+struct Stamped {
+    name: String,
+    stamp: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -70,21 +78,24 @@ struct Index {
 impl<'s> Checkpoint<'s> {
     /// Reads the index and every shard's header, and sees that each shard is whole.
     pub(crate) fn open(source: &'s dyn Source) -> Result<Self, CheckpointError> {
+        let stamped = |name: &str| Stamped { name: name.to_owned(), stamp: source.stamp(name) };
         // As in transformers, a single file goes before an index that was left beside it.
-        let index = if source.len(ONLY_SHARD)?.is_some() { None } else { read_file(source, INDEX)? };
-        let homes = index
-            .map(|text| serde_json::from_slice::<Index>(without_bom(&text)))
+        let index = source.len(ONLY_SHARD)?.is_none().then(|| stamped(INDEX));
+        let text = if index.is_some() { read_file(source, INDEX)? } else { None };
+        let homes = text
+            .map(|text| parse_json::<Index>(&text))
             .transpose()
             .map_err(|error| bad_file(INDEX, format!("is not an index of shards: {error}")))?
             .map(|index| index.weight_map);
-        let shards: Vec<String> = match &homes {
-            Some(homes) => BTreeSet::from_iter(homes.values()).into_iter().cloned().collect(),
-            None => vec![ONLY_SHARD.into()],
+        let names: BTreeSet<&str> = match &homes {
+            Some(homes) => homes.values().map(String::as_str).collect(),
+            None => [ONLY_SHARD].into(),
         };
-        if let Some(name) = shards.iter().find(|name| !is_plain_name(name)) {
+        if let Some(name) = names.iter().find(|name| !is_plain_name(name)) {
             return Err(bad_file(INDEX, format!("names {name:?}, which is not a file in its folder")));
         }
-        let numbered: Vec<_> = shards.iter().enumerate().collect();
+        let shards: Vec<_> = names.into_iter().map(stamped).collect();
+        let numbered: Vec<_> = shards.iter().map(|shard| &shard.name).enumerate().collect();
         let tables = parallel::try_map(&numbered, SMALL_READ_THREADS, || {
             Ok::<_, CheckpointError>(|&(number, shard): &(usize, &String)| {
                 let mut table = shard::read_table(source, shard, number)?;
@@ -92,7 +103,7 @@ impl<'s> Checkpoint<'s> {
                 Ok(table)
             })
         })?;
-        Ok(Self { source, shards, tensors: tables.into_iter().flatten().collect() })
+        Ok(Self { source, index, shards, tensors: tables.into_iter().flatten().collect() })
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
@@ -120,8 +131,9 @@ pub(crate) fn missing_file(source: &dyn Source, name: &str) -> CheckpointError {
     CheckpointError::MissingFile { location: source.location(), file: name.to_owned() }
 }
 
-pub(crate) fn without_bom(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+/// Takes UTF-8, or the encoding that a byte order mark names.
+pub(crate) fn parse_json<T: DeserializeOwned>(text: &[u8]) -> serde_json::Result<T> {
+    serde_json::from_str(&encoding_rs::UTF_8.decode(text).0)
 }
 
 fn refuse_lfs_pointer(name: &str, start: &[u8]) -> Result<(), CheckpointError> {

@@ -7,8 +7,8 @@ use super::{ConfigError, MAX_HIDDEN, MAX_VOCABULARY, MAX_WIDTH, Section, expert_
 pub(super) const EXPERT_KEYS: [&str; 2] = ["num_local_experts", "num_experts_per_tok"];
 
 pub(super) fn read(decoder: &Section) -> Result<Config, ConfigError> {
-    decoder.require_if_given("hidden_act", "silu")?;
-    let multiplier = |key| Ok::<_, ConfigError>(decoder.optional(key, Section::positive)?.unwrap_or(1.0));
+    decoder.require_default("hidden_act", "silu")?;
+    let multiplier = |key| decoder.or_default(key, 1.0, Section::positive);
     let hidden = decoder.size("hidden_size", MAX_HIDDEN)?;
     let (experts, chosen) = expert_counts(decoder, EXPERT_KEYS)?;
     let width = decoder.size("intermediate_size", MAX_WIDTH)?;
@@ -18,7 +18,7 @@ pub(super) fn read(decoder: &Section) -> Result<Config, ConfigError> {
         layers: decoder.size("num_hidden_layers", MAX_LAYERS)?,
         epsilon: decoder.positive("rms_norm_eps")? as f32,
         kda: None,
-        attention: Attention::Grouped(gqa(decoder, hidden, multiplier("attention_multiplier")? as f32)?),
+        attention: Attention::Grouped(gqa(decoder, hidden)?),
         dense_layers: 0,
         dense_width: width,
         moe: Moe { experts, chosen, width, shared_width: 0, latent: None, routing: Routing::Softmax },
@@ -31,9 +31,8 @@ pub(super) fn read(decoder: &Section) -> Result<Config, ConfigError> {
     })
 }
 
-fn gqa(decoder: &Section, hidden: usize, scale: f32) -> Result<Gqa, ConfigError> {
+fn gqa(decoder: &Section, hidden: usize) -> Result<Gqa, ConfigError> {
     decoder.require_if_given("attention_bias", false)?;
-    decoder.require_if_given("rope_scaling", ())?;
     let heads = decoder.size("num_attention_heads", MAX_WIDTH)?;
     let key_heads = decoder.optional_size("num_key_value_heads", heads)?.unwrap_or(heads);
     if !heads.is_multiple_of(key_heads) {
@@ -46,9 +45,19 @@ fn gqa(decoder: &Section, hidden: usize, scale: f32) -> Result<Gqa, ConfigError>
         let key = stated_width.map_or("num_attention_heads", |_| "head_dim");
         return Err(decoder.refuse(key, format!("heads of an even width from 2 to {max_width}")));
     }
-    // Version 5 of transformers saves the rotary settings in an object of their own.
-    let rope = decoder.optional("rope_parameters", Section::section)?.unwrap_or_else(|| decoder.clone());
-    rope.require_if_given("rope_type", "default")?;
-    rope.require_if_given("partial_rotary_factor", 1.0)?;
-    Ok(Gqa { heads, key_heads, head_width, rope_theta: rope.positive("rope_theta")?, scale })
+    // transformers hands a null on to PyTorch's attention, which then takes the usual scale.
+    let scale = match decoder.is_null("attention_multiplier") {
+        true => (head_width as f64).sqrt().recip(),
+        false => decoder.or_default("attention_multiplier", 1.0, Section::positive)?,
+    };
+    Ok(Gqa { heads, key_heads, head_width, rope_theta: rope_theta(decoder)?, scale: scale as f32 })
+}
+
+/// The rotary settings may be in an object of their own, whose keys go before the decoder's.
+fn rope_theta(decoder: &Section) -> Result<f64, ConfigError> {
+    let object = |key| decoder.optional(key, Section::section);
+    let rope = object("rope_scaling")?.or(object("rope_parameters")?).unwrap_or_else(|| decoder.clone());
+    ["rope_type", "type"].iter().try_for_each(|key| rope.require_if_given(key, "default"))?;
+    [&rope, decoder].iter().try_for_each(|section| section.require_if_given("partial_rotary_factor", 1))?;
+    rope.optional("rope_theta", Section::positive)?.map_or_else(|| decoder.positive("rope_theta"), Ok)
 }

@@ -80,21 +80,26 @@ fn mla(decoder: &Section) -> Result<Mla, ConfigError> {
 }
 
 fn moe(decoder: &Section) -> Result<Moe, ConfigError> {
-    decoder.require_if_given("moe_router_activation_func", "sigmoid")?;
-    decoder.require_if_given("moe_renormalize", true)?;
-    ["num_expert_group", "topk_group", "moe_layer_freq"]
+    decoder.require_default("moe_router_activation_func", "sigmoid")?;
+    // transformers also takes DeepSeek's names for some keys: norm_topk_prob, n_group and n_shared_experts.
+    ["moe_renormalize", "norm_topk_prob"].iter().try_for_each(|key| decoder.require_default(key, true))?;
+    ["num_expert_group", "n_group", "topk_group", "moe_layer_freq"]
         .iter()
         .try_for_each(|key| decoder.require_if_given(key, 1))?;
     let (experts, chosen) = expert_counts(decoder, EXPERT_KEYS)?;
     let width = decoder.size("moe_intermediate_size", MAX_WIDTH)?;
     let shared =
         decoder.optional("num_shared_experts", |section, key| section.count(key, 0..=MAX_WIDTH / width))?;
+    let shared = shared.unwrap_or(0);
+    if decoder.require_if_given("n_shared_experts", shared).is_err() {
+        return Err(decoder.refuse("n_shared_experts", "the same number in num_shared_experts"));
+    }
     let norm = decoder.flag("latent_moe_use_norm")?;
     Ok(Moe {
         experts,
         chosen,
         width,
-        shared_width: shared.unwrap_or(0) * width,
+        shared_width: shared * width,
         latent: decoder
             .optional_size("routed_expert_hidden_size", MAX_HIDDEN)?
             .map(|width| Latent { width, norm }),

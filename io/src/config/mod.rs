@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use thiserror::Error;
 use wastenot_core::config::{Config, MAX_CHOSEN, MAX_LAYERS};
 
-use crate::checkpoint::without_bom;
+use crate::checkpoint::parse_json;
 use section::Section;
 
 /// The name of the file in a checkpoint, and of its copy in a container.
@@ -66,7 +66,7 @@ pub struct ModelConfig {
 impl ModelConfig {
     /// Reads the contents of a `config.json`.
     pub fn parse(text: &[u8]) -> Result<Self, ConfigError> {
-        Self::from_json(serde_json::from_slice(without_bom(text)).map_err(ConfigError::Syntax)?)
+        Self::from_json(parse_json(text).map_err(ConfigError::Syntax)?)
     }
 
     /// The dimensions of `k3` or `kimi-linear`.

@@ -1,4 +1,6 @@
-//! Typed access to the keys of one JSON object, with errors that name the key. Null counts as absent.
+//! Typed access to the keys of one JSON object, with errors that name the key.
+//!
+//! Null counts as absent, except where a key's default is something else than none, zero or false.
 
 use std::ops::RangeInclusive;
 
@@ -29,7 +31,7 @@ impl<'a> Section<'a> {
 
     /// Refuses the value of `key` for not being what is `needed`.
     pub(super) fn refuse(&self, key: &str, needed: impl Into<String>) -> ConfigError {
-        match self.get(key) {
+        match self.json.get(key) {
             Some(value) => self.unsupported(key, format!("{:.200}", value.to_string()), needed.into()),
             None => ConfigError::Missing { key: format!("{}{key}", self.path) },
         }
@@ -45,6 +47,20 @@ impl<'a> Section<'a> {
         read: impl FnOnce(&Self, &str) -> Result<T>,
     ) -> Result<Option<T>> {
         self.get(key).map(|_| read(self, key)).transpose()
+    }
+
+    /// Python gives a null key no default, so it is not taken for an absent one.
+    pub(super) fn or_default<T>(
+        &self,
+        key: &str,
+        default: T,
+        read: impl FnOnce(&Self, &str) -> Result<T>,
+    ) -> Result<T> {
+        self.json.get(key).map_or(Ok(default), |_| read(self, key))
+    }
+
+    pub(super) fn is_null(&self, key: &str) -> bool {
+        self.json.get(key).is_some_and(Value::is_null)
     }
 
     pub(super) fn section(&self, key: &str) -> Result<Self> {
@@ -95,10 +111,16 @@ impl<'a> Section<'a> {
 
     pub(super) fn require(&self, key: &str, needed: impl Into<Value>) -> Result<()> {
         let needed = needed.into();
-        self.read(key, &needed.to_string(), |value| (*value == needed).then_some(()))
+        let is_same_number = |value: &Value| value.is_number() && value.as_f64() == needed.as_f64();
+        self.read(key, &needed.to_string(), |value| (*value == needed || is_same_number(value)).then_some(()))
     }
 
-    /// For a key whose default is what we need.
+    /// For a key whose default is what we need, and whose null is not.
+    pub(super) fn require_default(&self, key: &str, needed: impl Into<Value>) -> Result<()> {
+        self.or_default(key, (), |section, key| section.require(key, needed))
+    }
+
+    /// For a key whose default and whose null are both what we need.
     pub(super) fn require_if_given(&self, key: &str, needed: impl Into<Value>) -> Result<()> {
         self.optional(key, |section, key| section.require(key, needed)).map(drop)
     }

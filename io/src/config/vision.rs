@@ -18,11 +18,11 @@ const ONLY_CHOICES: [(&str, &str); 8] = [
 ];
 
 pub(super) fn read(tower: &Section, text_hidden: usize) -> Result<Vision, ConfigError> {
-    ONLY_CHOICES.iter().try_for_each(|&(key, choice)| tower.require_if_given(key, choice))?;
+    ONLY_CHOICES.iter().try_for_each(|&(key, choice)| tower.require_default(key, choice))?;
     ["attn_bias", "linear_bias", "patch_embed_proj_bias"]
         .iter()
         .try_for_each(|key| tower.require_if_given(key, false))?;
-    tower.require_if_given("merge_kernel_size", [2, 2])?;
+    tower.require_default("merge_kernel_size", [2, 2])?;
     tower.require_if_given("text_hidden_size", text_hidden)?;
     let hidden = tower.size("vt_hidden_size", MAX_HIDDEN)?;
     tower.require_if_given("mm_hidden_size", hidden)?;

@@ -24,6 +24,13 @@ pub enum ContainerError {
     Foreign { folder: PathBuf, example: PathBuf },
     #[error("{folder} was made with {what}: choose another folder, or remove this one first")]
     Mismatch { folder: PathBuf, what: String },
+    #[error("the files in {drive} belong to the container in {owner}")]
+    NotOwner { drive: PathBuf, owner: PathBuf },
+    #[error(
+        "{mark} names the container in {owner}, which is no longer there: if no other copy needs the files \
+         beside that mark, delete it and run this again"
+    )]
+    OwnerGone { mark: PathBuf, owner: PathBuf },
     #[error(
         "{folder} needs {:.2} GB more and its drive has {:.2} GB free",
         *.needed_bytes as f64 / 1e9,

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::error::{At, ContainerError};
 use super::manifest::Manifest;
-use super::owner::other_owner;
+use super::owner::own_drives;
+use crate::file;
 
 /// Exists once the container is whole.
 pub(super) const MANIFEST: &str = "wastenot.json";
@@ -67,9 +68,8 @@ fn names_in(folder: &Path) -> Result<Vec<PathBuf>, ContainerError> {
     names.collect::<Result<_, _>>().at(folder)
 }
 
-/// Whether `name` is what [`crate::file::replace`] leaves when it is killed while replacing `original`.
 fn is_draft_of(name: &Path, original: &str) -> bool {
-    name.to_str().is_some_and(|name| name.starts_with(original) && name.ends_with(".tmp"))
+    name.to_str().and_then(file::original_of_draft) == Some(original)
 }
 
 /// Makes `folder` if need be, and refuses it if it holds more than a writer leaves before it has begun.
@@ -90,7 +90,7 @@ pub(super) fn remove_drafts(folder: &Path, manifest: &Manifest) -> Result<(), Co
         .side_files
         .keys()
         .map(String::as_str)
-        .chain([PREFIX])
+        .chain([MANIFEST, SPARE, INDEX])
         .try_for_each(|name| remove_drafts_of(folder, name))
 }
 
@@ -115,11 +115,10 @@ pub fn remove(folder: &Path) -> Result<(), ContainerError> {
     }
     let lock = Lock::take(folder)?;
     let manifest = Manifest::load(&folder.join(MANIFEST)).or_else(|_| Manifest::load(&folder.join(SPARE)))?;
+    let drives = own_drives(folder, &manifest)?;
     // The spare goes last, so that a removal that is cut short can be run again.
     manifest.store_as(&folder.join(SPARE))?;
     remove_if_present(&folder.join(MANIFEST))?;
-    let mut drives = manifest.drive_folders(folder);
-    drives.retain(|drive| drive == folder || other_owner(drive, folder, &manifest).is_none());
     for drive in &drives {
         let mut names = (0..manifest.data_files.len()).map(data_name).chain([OWNER.into()]);
         names.try_for_each(|name| remove_if_present(&drive.join(name)))?;

@@ -25,10 +25,37 @@ pub struct Description {
     pub model: Value,
     /// The settings that shaped the bytes.
     pub settings: Value,
-    /// Differs between any two sources that give different records.
+    /// Sources that differ in this give different records.
     pub source_identity: String,
     /// Where the source was. It may have moved, so it is not compared.
     pub source_location: String,
+    /// Whether a source of the same identity is also unedited.
+    #[serde(default)]
+    pub source_stamp: Stamp,
+}
+
+/// Vouches that a source is as it was. Where it cannot, a rerun computes the stored records again, to compare them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stamp {
+    /// Nothing is known.
+    #[default]
+    Unknown,
+    /// The identity alone settles every byte.
+    Needless,
+    /// A checksum of the names, lengths and times of the source's files.
+    Files(u32),
+}
+
+impl Stamp {
+    /// Whether records that were written under `earlier` are sure to be what the source gives now.
+    pub(super) fn vouches_for(self, earlier: Self) -> bool {
+        match self {
+            Self::Unknown => false,
+            Self::Needless => true,
+            Self::Files(_) => self == earlier,
+        }
+    }
 }
 
 /// The length and checksum of a file that is read whole.

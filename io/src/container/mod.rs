@@ -20,7 +20,7 @@ pub use error::{ContainerError, Damage, Fault};
 pub(crate) use folder::is_plain_name;
 pub use folder::{is_container, remove};
 pub use job::{Job, Stored, disk_bytes};
-pub use manifest::Description;
+pub use manifest::{Description, Stamp};
 pub use read::Container;
 pub use verify::{Summary, describe, repair, verify};
 pub use visit::{OnProgress, Progress};

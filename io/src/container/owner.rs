@@ -17,6 +17,7 @@ use crate::file;
 #[derive(Serialize, Deserialize)]
 struct Owner {
     folder: PathBuf,
+    inode: Option<u64>,
     source_identity: String,
     settings: Value,
 }
@@ -33,27 +34,58 @@ impl Owner {
     }
 }
 
+/// It stays when a folder is renamed, and differs in a copy.
+#[cfg(unix)]
+fn inode(folder: &Path) -> Option<u64> {
+    fs::metadata(folder).ok().map(|metadata| std::os::unix::fs::MetadataExt::ino(&metadata))
+}
+
+#[cfg(not(unix))]
+fn inode(_folder: &Path) -> Option<u64> {
+    None
+}
+
 /// The folder of the container that `drive` belongs to, if that is not the one in `folder`.
-pub(super) fn other_owner(drive: &Path, folder: &Path, manifest: &Manifest) -> Option<PathBuf> {
-    let (owner, ours) = (Owner::of(drive)?, &manifest.description);
+///
+/// Fails if `folder` could as well be the owner, moved, as a copy of an owner that has been moved or unplugged.
+fn other_owner(drive: &Path, folder: &Path, manifest: &Manifest) -> Result<Option<PathBuf>, ContainerError> {
+    let own = fs::canonicalize(folder).at(folder)?;
+    if folder::is_container(drive) && fs::canonicalize(drive).at(drive)? != own {
+        return Ok(Some(drive.to_owned()));
+    }
+    let (Some(owner), ours) = (Owner::of(drive), &manifest.description) else { return Ok(None) };
     let is_same_model = owner.source_identity == ours.source_identity && owner.settings == ours.settings;
-    let is_elsewhere = fs::canonicalize(folder).is_ok_and(|folder| folder != owner.folder);
-    (!is_same_model || is_elsewhere && owner.still_lists(drive)).then_some(owner.folder)
+    if !is_same_model || owner.folder != own && owner.still_lists(drive) {
+        Ok(Some(owner.folder))
+    } else if owner.folder == own || owner.inode.is_some_and(|marked| Some(marked) == inode(folder)) {
+        Ok(None)
+    } else {
+        Err(ContainerError::OwnerGone { mark: drive.join(OWNER), owner: owner.folder })
+    }
+}
+
+/// The folders that `manifest` lists, less those that are another container's.
+pub(super) fn own_drives(folder: &Path, manifest: &Manifest) -> Result<Vec<PathBuf>, ContainerError> {
+    let mut drives = Vec::new();
+    for drive in manifest.drive_folders(folder) {
+        if drive == folder || other_owner(&drive, folder, manifest)?.is_none() {
+            drives.push(drive);
+        }
+    }
+    Ok(drives)
 }
 
 /// Marks the drives of `manifest` as this container's, unless one is another's.
 pub(super) fn take_drives(folder: &Path, manifest: &Manifest) -> Result<(), ContainerError> {
     let drives = || manifest.drives.iter().flatten().filter(|drive| drive.is_dir());
-    if let Some((drive, owner)) =
-        drives().find_map(|drive| Some((drive, other_owner(drive, folder, manifest)?)))
-    {
-        let (drive, owner) = (drive.display(), owner.display());
-        return Err(ContainerError::Invalid(format!(
-            "the files in {drive} belong to the container in {owner}"
-        )));
+    for drive in drives() {
+        if let Some(owner) = other_owner(drive, folder, manifest)? {
+            return Err(ContainerError::NotOwner { drive: drive.clone(), owner });
+        }
     }
     let owner = Owner {
         folder: fs::canonicalize(folder).at(folder)?,
+        inode: inode(folder),
         source_identity: manifest.description.source_identity.clone(),
         settings: manifest.description.settings.clone(),
     };

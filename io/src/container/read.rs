@@ -37,7 +37,7 @@ impl Container {
     }
 
     /// The folder that was opened.
-    pub fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         &self.folder
     }
 
@@ -55,16 +55,6 @@ impl Container {
     /// The length of each record without its padding, in the order of their numbers.
     pub fn record_bytes(&self) -> impl ExactSizeIterator<Item = usize> {
         self.index.entries.iter().map(|entry| entry.bytes as usize)
-    }
-
-    /// Each drive's folder, and the bytes of records that it holds.
-    pub fn drive_bytes(&self) -> Vec<(PathBuf, u64)> {
-        let mut drives: Vec<_> =
-            self.manifest.drive_folders(&self.folder).into_iter().map(|folder| (folder, 0)).collect();
-        for file in &self.manifest.data_files {
-            drives[file.drive].1 += file.bytes;
-        }
-        drives
     }
 
     /// Whether every read bypasses the page cache.

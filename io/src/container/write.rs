@@ -36,6 +36,8 @@ pub enum Outcome {
 /// Each thread calls `new_fill` once, and then has its result compute records into zeroed buffers of their exact
 /// length. A record must come out the same every time. With no `drives`, a new container lies wholly in `folder`
 /// and an old one stays where it is.
+///
+/// Records of an earlier run are compared with the source first, unless the job's [`super::Stamp`] vouches for them.
 pub fn write<E, F>(
     folder: &Path,
     job: &Job,
@@ -49,9 +51,15 @@ where
     F: FnMut(RecordId, &mut [u8]) -> Result<(), E>,
 {
     let (wanted, mut index) = job.plan()?;
+    let stamp = job.description.source_stamp;
     let Some((_lock, mut manifest)) = begin(folder, job, &wanted, drives)? else {
-        Manifest::load_finished(folder)?.require_same(&wanted, folder)?;
+        let manifest = Manifest::load_finished(folder)?;
+        manifest.require_same(&wanted, folder)?;
         Container::open(folder, false)?;
+        if !stamp.vouches_for(manifest.description.source_stamp) {
+            let stored = Index::load(folder, &manifest).map_err(ContainerError::from)?.originals();
+            require_same_records(folder, &stored, threads, &new_fill, progress)?;
+        }
         if !drives.is_empty() {
             drives::spread(folder, drives, threads, progress)?;
         }
@@ -66,15 +74,24 @@ where
         |record, entry, buffer: &mut [u8]| {
             let noted = journal.noted(record).map(|crc32| entry.with_checksum(crc32));
             let whole = noted.filter(|entry| entry.read(&files.files[entry.file()], buffer).is_ok());
-            Ok(whole.inspect(|&entry| meter.count(entry)).map(|entry| entry.crc32))
+            Ok(whole.inspect(|&entry| meter.count(entry)))
         }
     })?;
-    let missing: Vec<_> = originals
-        .iter()
-        .zip(&found)
-        .filter(|(_, (_, crc32))| crc32.is_none())
-        .map(|(&todo, _)| todo)
-        .collect();
+    let (mut kept, mut missing) = (Vec::new(), Vec::new());
+    for (&planned, (record, whole)) in originals.iter().zip(found) {
+        match whole {
+            Some(entry) => kept.push((record, entry)),
+            None => missing.push(planned),
+        }
+    }
+    if !kept.is_empty() && !stamp.vouches_for(manifest.description.source_stamp) {
+        require_same_records(folder, &kept, threads, &new_fill, progress)?;
+    }
+    if manifest.description != job.description {
+        // Before any record comes from this source, so that the earlier one is no longer taken on trust.
+        manifest.description = job.description.clone();
+        manifest.store_as(&folder.join(SPARE))?;
+    }
     let needs = missing.iter().map(|(_, entry)| (entry.file(), entry.padded_bytes() as u64));
     drives::require_space(folder, &manifest, needs, job.small_files_bytes())?;
 
@@ -93,13 +110,40 @@ where
     files.sync()?;
     drop(journal);
 
-    let found = found.into_iter().filter_map(|(record, crc32)| Some((record, crc32?)));
-    index.set_checksums(&job.records, found.chain(written));
+    let kept = kept.into_iter().map(|(record, entry)| (record, entry.crc32));
+    index.set_checksums(&job.records, kept.chain(written));
     job.store_side_files(folder)?;
     manifest.index = Some(store_index(folder, &index)?);
     manifest.store_as(&folder.join(MANIFEST))?;
     tidy(folder, &manifest)?;
     Ok(Outcome::Written)
+}
+
+/// Computes `stored` records again, and refuses unless each has its checksum.
+fn require_same_records<E, F>(
+    folder: &Path,
+    stored: &[(RecordId, Entry)],
+    threads: usize,
+    new_fill: impl Fn() -> F + Sync,
+    progress: OnProgress,
+) -> Result<(), E>
+where
+    E: From<ContainerError> + Send,
+    F: FnMut(RecordId, &mut [u8]) -> Result<(), E>,
+{
+    let meter = &Meter::new(stored, progress);
+    let compared = visit::<_, E, _>(stored, threads, || {
+        let mut fill = new_fill();
+        move |record, entry, buffer: &mut [u8]| {
+            if checksum(job::compute(&mut fill, record, entry, buffer)?) != entry.crc32 {
+                let what = "other weights than the source has now".into();
+                return Err(ContainerError::Mismatch { folder: folder.to_owned(), what }.into());
+            }
+            meter.count(entry);
+            Ok(())
+        }
+    });
+    compared.map(drop)
 }
 
 /// Takes the folder and settles where the files go, or returns `None` if it holds a finished container.

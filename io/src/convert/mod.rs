@@ -69,6 +69,7 @@ impl<'s> Conversion<'s> {
             settings: settings.to_json(),
             source_identity: checkpoint.identity().map_err(CheckpointError::from)?,
             source_location: source.location(),
+            source_stamp: checkpoint.stamp(),
         };
         let mut side_files =
             read_side_files(source, side_files.iter().copied().filter(|&name| name != config::FILE_NAME))?;

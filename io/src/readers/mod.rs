@@ -20,7 +20,7 @@ use crate::sync::{Condvar, Mutex, MutexGuard, join_all, lock, sleep, thread};
 pub const DEFAULT_THREADS_PER_DRIVE: usize = 8;
 
 /// The most threads that a drive may have.
-pub const MAX_THREADS_PER_DRIVE: usize = 256;
+const MAX_THREADS_PER_DRIVE: usize = 256;
 
 /// Enough for a checksum's state, and for printing a panic.
 const STACK_BYTES: usize = 256 << 10;

@@ -11,7 +11,7 @@ use wastenot_simd::Code;
 use wastenot_simd::repack::RUN;
 
 use super::{damaged, malformed};
-use crate::checkpoint::{self, Folder, without_bom};
+use crate::checkpoint::{self, Folder, parse_json};
 use crate::container::{ContainerError, Fault};
 use crate::convert::ConvertError;
 
@@ -68,7 +68,7 @@ pub(super) struct TensorEntry {
 }
 
 pub(super) fn parse<T: DeserializeOwned>(text: &[u8], path: &Path) -> Result<T, ConvertError> {
-    serde_json::from_slice(without_bom(text)).map_err(|error| malformed(path, error))
+    parse_json(text).map_err(|error| malformed(path, error))
 }
 
 impl Manifest {

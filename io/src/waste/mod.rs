@@ -71,6 +71,7 @@ pub(crate) struct Waste {
     experts: Experts,
     preprocessor: Option<Vec<u8>>,
     fingerprint: u64,
+    stamp: u32,
     /// There are as many as there have been reads at once.
     idle_buffers: Mutex<Vec<(Window, Scratch)>>,
 }
@@ -80,12 +81,15 @@ struct WeightFile {
     path: PathBuf,
     file: DirectFile,
     len_bytes: u64,
+    stamp: String,
 }
 
 impl WeightFile {
     fn open(path: PathBuf, want_direct: bool) -> Result<Self, ConvertError> {
-        match DirectFile::open(&path, want_direct).and_then(|file| Ok((file.len_bytes()?, file))) {
-            Ok((len_bytes, file)) => Ok(Self { path, file, len_bytes }),
+        match DirectFile::open(&path, want_direct)
+            .and_then(|file| Ok((file.len_bytes()?, file.stamp()?, file)))
+        {
+            Ok((len_bytes, stamp, file)) => Ok(Self { path, file, len_bytes, stamp }),
             Err(error) => Err(damaged(&path, error.into())),
         }
     }
@@ -117,8 +121,11 @@ impl Waste {
         let experts = Experts::open(&manifest, path, &layout, code, want_direct)?;
         // The books are fitted to the experts, so they tell models of one shape apart.
         let fingerprint = u64::from(manifest.crc32) << 32 | u64::from(experts.books_crc32());
+        // The trunk has no checksum, and is too large to read here.
+        let stamps: Vec<_> = experts.files().chain([&trunk.file]).map(|file| file.stamp.as_str()).collect();
+        let stamp = crc32fast::hash(stamps.join("\n").as_bytes());
         let (model, idle_buffers) = (StoredModel { config, layout }, Mutex::default());
-        Ok(Self { model, folder, trunk, experts, preprocessor, fingerprint, idle_buffers })
+        Ok(Self { model, folder, trunk, experts, preprocessor, fingerprint, stamp, idle_buffers })
     }
 
     fn damage(&self, record: RecordId, error: ReadError) -> Damage {
@@ -167,6 +174,10 @@ impl ModelFiles for Waste {
 
     fn fingerprint(&self) -> u64 {
         self.fingerprint
+    }
+
+    fn stamp(&self) -> u32 {
+        self.stamp
     }
 
     fn is_direct(&self) -> bool {

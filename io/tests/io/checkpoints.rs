@@ -22,11 +22,7 @@ pub fn fixture(name: &str) -> PathBuf {
 }
 
 pub fn copy_of(name: &str) -> TempDir {
-    let copy = tempdir().unwrap();
-    for (file, bytes) in crate::folders::contents(&fixture(name)) {
-        fs::write(copy.path().join(file), bytes).unwrap();
-    }
-    copy
+    crate::folders::copy_of(&fixture(name))
 }
 
 #[derive(Clone)]

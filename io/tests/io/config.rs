@@ -46,6 +46,17 @@ fn what_we_do_not_compute_is_refused_by_name() {
         (KIMI_LINEAR, "hidden_act", json!("gelu")),
         (KIMI_LINEAR, "linear_attn_config.kda_layers", json!([0, 1, 3])),
         (KIMI_LINEAR, "linear_attn_config.full_attn_layers", json!([3])),
+        (KIMI_LINEAR, "moe_renormalize", json!(null)),
+        (KIMI_LINEAR, "moe_router_activation_func", json!(null)),
+        (KIMI_LINEAR, "norm_topk_prob", json!(false)),
+        (KIMI_LINEAR, "n_group", json!(2)),
+        (KIMI_LINEAR, "n_shared_experts", json!(7)),
+        (K3, "vision_config.activation_func", json!(null)),
+        (GRANITE, "hidden_act", json!(null)),
+        (GRANITE, "embedding_multiplier", json!(null)),
+        (GRANITE, "residual_multiplier", json!(null)),
+        (GRANITE, "logits_scaling", json!(null)),
+        (GRANITE, "rope_parameters", json!({ "type": "linear", "factor": 2.0, "rope_theta": 1e4 })),
         (GRANITE, "attention_bias", json!(true)),
         (GRANITE, "rope_scaling", json!({ "rope_type": "yarn" })),
         (GRANITE, "num_key_value_heads", json!(3)),
@@ -63,6 +74,24 @@ fn flags_that_are_present_but_false_are_honoured() {
     assert!(!off("linear_attn_config.use_full_rank_gate").kda.unwrap().full_rank_gate);
     assert!(!off("latent_moe_use_norm").moe.latent.unwrap().norm);
     assert!(matches!(off("mla_use_output_gate").attention, Attention::Latent(mla) if !mla.output_gate));
+}
+
+#[test]
+fn granites_attention_is_read_as_transformers_reads_it() {
+    let gqa = |config: Config| match config.attention {
+        Attention::Grouped(gqa) => gqa,
+        Attention::Latent(_) => unreachable!(),
+    };
+    let read = |key, value| gqa(with(GRANITE, key, value).unwrap());
+    assert_eq!(read("attention_multiplier", json!(null)).scale, 32f64.sqrt().recip() as f32);
+    let mut json = config_of(GRANITE).json().clone();
+    json.as_object_mut().unwrap().remove("attention_multiplier");
+    assert_eq!(gqa(ModelConfig::from_json(json).unwrap().config).scale, 1.0);
+
+    for key in ["rope_parameters", "rope_scaling"] {
+        assert_eq!(read(key, json!({ "rope_type": "default" })).rope_theta, 1.5e6);
+        assert_eq!(read(key, json!({ "rope_theta": 1e4, "partial_rotary_factor": 1.0 })).rope_theta, 1e4);
+    }
 }
 
 fn keys(json: &Value, path: &str) -> Vec<String> {

@@ -9,12 +9,12 @@ use tempfile::{TempDir, tempdir};
 use wastenot_core::host::{ReadError, RecordId};
 use wastenot_io::RECORD_ALIGN;
 use wastenot_io::container::{
-    self, Container, ContainerError, Damage, Description, Drive, Job, Outcome, Progress, Stored,
+    self, Container, ContainerError, Damage, Description, Drive, Job, Outcome, Progress, Stamp, Stored,
 };
 use wastenot_io::pages::Pages;
 use wastenot_io::readers::Records;
 
-use crate::folders::{assert_holds, assert_says, contents, edit};
+use crate::folders::{assert_holds, assert_says, contents, copy_of, edit};
 
 const ORIGINALS: u32 = 40;
 const ALIASED: RecordId = RecordId(3);
@@ -27,6 +27,7 @@ pub fn job() -> Job {
         settings: json!({ "bits": 3 }),
         source_identity: "first".into(),
         source_location: "somewhere".into(),
+        source_stamp: Stamp::Files(1),
     };
     Job { description, records, side_files: [("tokenizer.json".into(), b"{\"a\": 1}".to_vec())].into() }
 }
@@ -251,6 +252,56 @@ fn another_job_is_refused_and_changes_nothing() {
     }
 }
 
+fn stamped(stamp: Stamp) -> Job {
+    let mut job = job();
+    job.description.source_stamp = stamp;
+    job
+}
+
+/// Writes from a source that differs from the usual one in `edited` alone, and fails at the record after it.
+fn write_edited(folder: &Path, stamp: Stamp, edited: u32) -> Result<Outcome, ContainerError> {
+    let edited_fill = |record: RecordId, buffer: &mut [u8]| match record.0 {
+        number if number == edited => fill(RecordId(0), buffer),
+        number if number == edited + 1 => Err(ContainerError::Invalid("stopped".into())),
+        _ => fill(record, buffer),
+    };
+    container::write(folder, &stamped(stamp), &[], 1, || edited_fill, &|_| {})
+}
+
+#[test]
+fn records_that_no_stamp_vouches_for_are_compared_with_the_source() {
+    for stamp in [Stamp::Files(2), Stamp::Unknown] {
+        let (finished, unfinished) = (written(), tempdir().unwrap());
+        write_until(unfinished.path(), 9);
+        for folder in [finished.path(), unfinished.path()] {
+            let before = contents(folder);
+            assert_says(write_edited(folder, stamp, 8), "other weights");
+            assert_holds(folder, &before);
+            write(folder, &stamped(stamp), &[]).unwrap();
+            read_all(folder).unwrap();
+        }
+    }
+}
+
+#[test]
+fn the_first_source_is_not_trusted_once_a_second_has_added_records() {
+    let folder = tempdir().unwrap();
+    write_until(folder.path(), 9);
+    assert_says(write_edited(folder.path(), Stamp::Files(2), 20), "stopped");
+    assert_says(write(folder.path(), &job(), &[]), "other weights");
+}
+
+#[test]
+fn a_manifest_without_a_stamp_is_compared_unless_its_source_is_pinned() {
+    let folder = written();
+    reseal(folder.path(), 1, |manifest| {
+        manifest["description"].as_object_mut().unwrap().remove("source_stamp").unwrap();
+    });
+    assert_says(write_edited(folder.path(), Stamp::Files(1), 8), "other weights");
+    assert_eq!(write(folder.path(), &job(), &[]).unwrap(), Outcome::AlreadyThere);
+    assert_eq!(write_edited(folder.path(), Stamp::Needless, 8).unwrap(), Outcome::AlreadyThere);
+}
+
 #[test]
 fn a_second_writer_is_refused() {
     let folder = tempdir().unwrap();
@@ -364,19 +415,63 @@ fn senseless_drives_are_refused() {
     assert_says(spread(&[(own, 1.0), (&own.join("."), 1.0)]), "twice");
 }
 
+/// A container, and the folder that holds all its records.
+fn spread_out() -> (TempDir, TempDir) {
+    let [own, far] = [(); 2].map(|()| tempdir().unwrap());
+    write(own.path(), &job(), &drives(&[(far.path(), 1.0)])).unwrap();
+    (own, far)
+}
+
 #[test]
 fn a_copy_of_a_spread_container_cannot_take_the_originals_files() {
-    let [original, copy, moved, far] = [(); 4].map(|()| tempdir().unwrap());
-    write(original.path(), &job(), &drives(&[(far.path(), 1.0)])).unwrap();
-    for (name, bytes) in contents(original.path()) {
-        fs::write(copy.path().join(name), bytes).unwrap();
-    }
+    let (original, far) = spread_out();
+    let copy = copy_of(original.path());
     assert_says(container::spread(copy.path(), &drives(&[(copy.path(), 1.0)]), 1, &|_| {}), "belong to");
     container::remove(copy.path()).unwrap();
     read_all(original.path()).unwrap();
 
-    let moved = moved.path().join("model");
+    let (copy, elsewhere) = (copy_of(original.path()), tempdir().unwrap());
+    let moved = elsewhere.path().join("model");
     fs::rename(original.path(), &moved).unwrap();
+    assert_says(container::remove(copy.path()), "no longer there");
+    read_all(&moved).unwrap();
+    if cfg!(not(unix)) {
+        fs::remove_file(far.path().join("wastenot.owner")).unwrap();
+    }
     container::remove(&moved).unwrap();
     assert!(!far.path().exists());
+}
+
+#[test]
+fn a_container_that_was_moved_by_copying_owns_its_drives_once_their_mark_is_deleted() {
+    let (original, far) = spread_out();
+    let moved = copy_of(original.path());
+    drop(original);
+    let gather = || container::spread(moved.path(), &drives(&[(moved.path(), 1.0)]), 1, &|_| {});
+    assert_says(gather(), "wastenot.owner");
+    fs::remove_file(far.path().join("wastenot.owner")).unwrap();
+    gather().unwrap();
+    read_all(moved.path()).unwrap();
+}
+
+#[test]
+fn a_former_drive_that_now_holds_another_container_is_left_alone() {
+    let (stale, far) = spread_out();
+    fs::remove_dir_all(far.path()).unwrap();
+    write(far.path(), &job(), &[]).unwrap();
+    let before = contents(far.path());
+    assert_says(container::repair(stale.path(), &job(), 1, || fill, &|_| {}), "belong to");
+    container::remove(stale.path()).unwrap();
+    assert_holds(far.path(), &before);
+}
+
+#[test]
+fn removing_takes_drafts_and_leaves_files_that_only_look_like_them() {
+    let folder = written();
+    let mine = ["tokenizer.json.old.tmp", "tokenizer.json.tmp", "wastenot.notes.tmp"];
+    for name in mine.iter().chain(&["tokenizer.json.12-0.tmp", "wastenot.index.12-1.tmp"]) {
+        fs::write(folder.path().join(name), "").unwrap();
+    }
+    container::remove(folder.path()).unwrap();
+    assert_eq!(Vec::from_iter(contents(folder.path()).into_keys()), mine);
 }

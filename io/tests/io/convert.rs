@@ -262,13 +262,72 @@ fn unknown_tensors_and_byte_order_marks_change_no_record() {
             Tensor { dtype: Dtype::I64, shape: vec![1], bytes: vec![7; 8] },
         );
     });
-    for name in ["config.json", INDEX] {
-        let resave = |bytes: &mut Vec<u8>| {
-            *bytes = format!("\u{feff}{}", String::from_utf8_lossy(bytes).replace('\n', "\r\n")).into()
-        };
-        edit(&checkpoint.path().join(name), resave);
+    let encodings: [fn(String) -> Vec<u8>; 2] =
+        [String::into_bytes, |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect()];
+    for encode in encodings {
+        let resaved = crate::folders::copy_of(checkpoint.path());
+        for name in ["config.json", INDEX] {
+            edit(&resaved.path().join(name), |bytes| {
+                *bytes = encode(format!("\u{feff}{}", String::from_utf8_lossy(bytes).replace('\n', "\r\n")))
+            });
+        }
+        assert_eq!(fingerprint(resaved.path()), fingerprint(&fixture(GRANITE)));
     }
-    assert_eq!(fingerprint(checkpoint.path()), fingerprint(&fixture(GRANITE)));
+}
+
+/// Granite beside a hole so large that its tensors are only sampled, and a way to edit one outside its sample.
+#[cfg(unix)]
+fn sampled_checkpoint() -> (TempDir, impl Fn() + Sync) {
+    let checkpoint = checkpoint_with(GRANITE, &tensors_of(GRANITE), 1);
+    let hole_bytes = 512u64 << 20;
+    let hole = serde_json::json!({ "dtype": "U8", "shape": [hole_bytes], "data_offsets": [0, hole_bytes] });
+    let header = format!("{{\"hole\": {hole}}}");
+    let (path, start) =
+        (checkpoint.path().join("hole"), [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat());
+    fs::write(&path, &start).unwrap();
+    let open = |path: &Path| fs::File::options().write(true).open(path).unwrap();
+    open(&path).set_len(start.len() as u64 + hole_bytes).unwrap();
+    let mut index: Value = serde_json::from_slice(&fs::read(checkpoint.path().join(INDEX)).unwrap()).unwrap();
+    index["weight_map"]["hole"] = "hole".into();
+    fs::write(checkpoint.path().join(INDEX), index.to_string()).unwrap();
+
+    let shard = checkpoint.path().join(index["weight_map"][QUERY].as_str().unwrap());
+    let edit_last_weight = move || {
+        let modified = shard.metadata().unwrap().modified().unwrap();
+        edit(&shard, |bytes| *bytes.last_mut().unwrap() ^= 0x80);
+        open(&shard).set_modified(modified).unwrap();
+    };
+    (checkpoint, edit_last_weight)
+}
+
+#[cfg(unix)]
+#[test]
+fn an_edit_of_one_weight_is_seen_though_no_sample_holds_it() {
+    let ((checkpoint, edit_a_weight), settings) = (sampled_checkpoint(), Settings::native());
+    let out = converted(checkpoint.path(), &settings);
+    edit_a_weight();
+    assert_says(convert_into(checkpoint.path(), out.path(), &settings), "other weights");
+    edit_a_weight();
+    assert_eq!(convert_into(checkpoint.path(), out.path(), &settings).unwrap(), Outcome::AlreadyThere);
+
+    let (source, out) = (Folder::open(checkpoint.path()).unwrap(), tempdir().unwrap());
+    let edit_at_first = |progress: container::Progress| {
+        if progress.done_bytes == 0 {
+            edit_a_weight();
+        }
+    };
+    let outcome = convert::convert(&source, out.path(), &settings, &[], 1, isa::fastest(), &edit_at_first);
+    assert_says(outcome, "changed while it was being read");
+}
+
+#[cfg(unix)]
+#[test]
+fn an_untouched_folder_is_not_converted_again() {
+    let out = converted(&fixture(GRANITE), &Settings::default());
+    let source = Folder::open(&fixture(GRANITE)).unwrap();
+    let no_work = |_| panic!("records were computed");
+    let outcome = convert::convert(&source, out.path(), &Settings::default(), &[], 1, Isa::SCALAR, &no_work);
+    assert_eq!(outcome.unwrap(), Outcome::AlreadyThere);
 }
 
 #[test]

@@ -97,6 +97,16 @@ fn free_space_is_known_for_a_folder_not_yet_made() {
     assert!(free_space("not-yet").unwrap() > 0);
 }
 
+#[cfg(unix)]
+#[test]
+fn a_pipe_is_not_replaced() {
+    let folder = folder();
+    let pipe = folder.path().join("pipe");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    crate::folders::assert_says(wastenot_io::file::replace(&pipe, b"text"), "not a regular file");
+    assert!(!pipe.is_file());
+}
+
 #[test]
 fn replacing_leaves_no_draft_whether_or_not_it_works() {
     let folder = folder();

@@ -4,10 +4,20 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use tempfile::{TempDir, tempdir};
+
 /// Every file of a folder, by name.
 pub fn contents(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
     entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
+}
+
+pub fn copy_of(folder: &Path) -> TempDir {
+    let copy = tempdir().unwrap();
+    for (file, bytes) in contents(folder) {
+        fs::write(copy.path().join(file), bytes).unwrap();
+    }
+    copy
 }
 
 #[track_caller]

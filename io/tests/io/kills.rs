@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use tempfile::tempdir;
 use wastenot_io::container::{self, Container, ContainerError};
@@ -29,6 +29,8 @@ fn survives_kills(name: &str, kills: u32, prepare: fn(&Path), task: fn(&Path), i
     let start = Instant::now();
     task(root);
     let duration = start.elapsed();
+    // This keeps the folder through each removal, and so the inode that the owner's mark holds.
+    fs::write(root.join("own/.DS_Store"), "").unwrap();
     let expected = ["own", "second"].map(|folder| (root.join(folder), contents(&root.join(folder))));
     for kill in 0..kills {
         container::remove(&root.join("own")).unwrap();

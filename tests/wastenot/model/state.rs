@@ -107,6 +107,30 @@ fn a_state_of_another_release_is_computed_again() {
 }
 
 #[test]
+fn a_state_is_computed_again_once_the_trunk_of_a_waste_container_has_changed() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(super::fixture("waste/k3-wide-q3g-vq2r")).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let (state, trunk) = (folder.path().join("state"), folder.path().join("trunk.bin"));
+    let open = || Model::open(folder.path(), &options()).unwrap();
+    let (mut model, input) = (open(), Input::from(vec![17, 111, 203]));
+    feed(&mut model, 0, &input);
+    model.save_state(0, &state, b"").unwrap();
+    drop(model);
+    let held_after_loading = || {
+        let mut model = open();
+        assert_eq!(model.load_state(0, &state).unwrap().input.tokens(), input.tokens());
+        model.held(0).len()
+    };
+    assert_eq!(held_after_loading(), 3);
+    let mut bytes = fs::read(&trunk).unwrap();
+    bytes[0] ^= 1;
+    fs::write(&trunk, bytes).unwrap();
+    assert_eq!(held_after_loading(), 0);
+}
+
+#[test]
 fn two_open_models_leave_each_other_alone() {
     let tinies = ["k3", "granite"].map(Tiny::new);
     let alone = tinies.each_ref().map(|tiny| logit_bits(&mut tiny.open(options()), &tokens(40, 0)));
