@@ -9,8 +9,9 @@ use serde_json::json;
 use wastenot::{Logits, log_sum_exp};
 
 use crate::eval::each_position;
+use crate::open;
 use crate::report;
-use crate::resources::{self, Resources};
+use crate::resources::Resources;
 
 /// Compare a model's logits with a recording from tools/record_logits.py
 #[derive(Args)]
@@ -48,8 +49,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut options = arguments.resources.options()?;
     options.context = arguments.resources.ctx.unwrap_or(positions.max(1));
     options.reserved_bytes = file.len() as u64;
-    let mut model = resources::open(&arguments.model, &options)?;
-    let vocabulary = model.stored().layout.config.vocabulary;
+    let mut model = open::model(&arguments.model, &options)?;
+    let vocabulary = model.vocabulary();
     ensure!(
         recorded.len() == positions * vocabulary,
         "the recording does not have {vocabulary} logits for each token"

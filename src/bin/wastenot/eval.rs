@@ -12,9 +12,10 @@ use serde_json::json;
 use wastenot::{Input, Logits, Model, Observer, Place, log_sum_exp};
 use wastenot_simd::Grid;
 
+use crate::open;
+use crate::progress;
 use crate::prompt::{ImageFlags, TextFlags};
-use crate::report;
-use crate::resources::{self, Resources};
+use crate::resources::Resources;
 
 /// Show the likeliest next tokens, or write the logits of every position
 ///
@@ -52,7 +53,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let text = if arguments.ids.is_empty() { arguments.text.read_as_seen()? } else { String::new() };
     let mut options = arguments.resources.options()?;
     let files = arguments.images.read(&text, &mut options)?;
-    let mut model = resources::open(&arguments.model, &options)?;
+    let mut model = open::model(&arguments.model, &options)?;
     let prompter = model.prompter().clone();
     let input = if arguments.ids.is_empty() {
         prompter.raw(&text, &files)?
@@ -101,7 +102,7 @@ pub fn each_position(
     quiet: bool,
     consume: impl FnMut(usize, &[f32]) -> Result<()>,
 ) -> Result<()> {
-    let (bar, layers) = (report::prompt_bar(input.len(), quiet), model.stored().layout.config.layers);
+    let (bar, layers) = (progress::prompt_bar(input.len(), quiet), model.stored().layout.config.layers);
     let mut watch = Watch { consume, consumed: Ok(()), bar, layers, row_layers: 0 };
     let outcome = model.feed(0, input, wanted, &mut watch);
     watch.consumed?;

@@ -9,6 +9,7 @@ mod eval;
 mod layout;
 mod locate;
 mod manage;
+mod open;
 mod printer;
 mod progress;
 mod prompt;

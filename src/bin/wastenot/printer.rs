@@ -9,6 +9,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 use wastenot::{Counters, Generation, Model, Update};
 
+use crate::progress;
 use crate::report::{self, hit_rate, per_second};
 
 pub struct Printer {
@@ -46,7 +47,7 @@ impl Printer {
             Update::Prompt { done, total } => {
                 self.prompt_tokens = total;
                 self.bar
-                    .get_or_insert_with(|| report::prompt_bar(total, self.quiet))
+                    .get_or_insert_with(|| progress::prompt_bar(total, self.quiet))
                     .set_position(done as u64);
             }
             Update::Token(_) => {

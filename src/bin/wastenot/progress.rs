@@ -12,7 +12,7 @@ use crate::report;
 const LOG_INTERVAL_SECONDS: u64 = 10;
 
 /// `counts` is a template that says how much of `total` is done.
-pub fn bar(task: &str, counts: &str, total: u64) -> ProgressBar {
+fn bar(task: &str, counts: &str, total: u64) -> ProgressBar {
     let (target, picture) = if io::stderr().is_terminal() {
         (ProgressDrawTarget::stderr(), "{wide_bar} ")
     } else {
@@ -23,6 +23,11 @@ pub fn bar(task: &str, counts: &str, total: u64) -> ProgressBar {
     ProgressBar::with_draw_target(Some(total), target)
         .with_style(style.expect("a valid template"))
         .with_finish(ProgressFinish::AndClear)
+}
+
+/// A bar over the positions of a prompt.
+pub fn prompt_bar(positions: usize, quiet: bool) -> ProgressBar {
+    if quiet { ProgressBar::hidden() } else { bar("prompt", "{pos}/{len} tokens", positions as u64) }
 }
 
 /// A bar over the records of a container.

@@ -1,15 +1,13 @@
-//! What the user sees besides a model's text: progress, statistics and tables.
+//! What the user sees besides a model's text: notes, statistics and tables.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use indicatif::{HumanBytes, ProgressBar};
+use indicatif::HumanBytes;
 use serde_json::Value;
 use wastenot::Counters;
-
-use crate::progress;
 
 /// A line on stderr. If that is closed, there is nobody left to tell.
 pub fn note(line: impl Display) {
@@ -30,15 +28,6 @@ pub fn print(as_json: bool, json: Value, rows: &[(&str, String)]) -> Result<()> 
 
 pub fn size(bytes: u64) -> String {
     HumanBytes(bytes).to_string()
-}
-
-/// A bar over the positions of a prompt.
-pub fn prompt_bar(positions: usize, quiet: bool) -> ProgressBar {
-    if quiet {
-        ProgressBar::hidden()
-    } else {
-        progress::bar("prompt", "{pos}/{len} tokens", positions as u64)
-    }
 }
 
 pub fn per_second(count: usize, time: Duration) -> f64 {

@@ -1,15 +1,10 @@
 //! The flags of every command that runs a model.
 
-use std::path::Path;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use wastenot::{Error, InstructionSet, Model, Options};
+use wastenot::{InstructionSet, Options};
 use wastenot_io::machine;
-
-use crate::locate::Located;
-use crate::{pull, report};
 
 #[derive(Args)]
 #[command(next_help_heading = "Resources")]
@@ -75,32 +70,4 @@ impl Resources {
             ..defaults
         })
     }
-}
-
-/// Opens the model that a user has named, with the experts that [`learn`] has noted.
-pub fn open(model: &str, options: &Options) -> Result<Model> {
-    let located = pull::locate_or_pull(model, options)?;
-    let mut model = Model::open(located.container()?, options)?;
-    warm(&mut model, &located.hot_list())?;
-    Ok(model)
-}
-
-/// Reads the experts of a hot list, if there is one.
-pub fn warm(model: &mut Model, hot_list: &Path) -> Result<()> {
-    if hot_list.exists() {
-        match model.load_hot_experts(hot_list) {
-            // It only ever saves time.
-            Err(error @ (Error::Invalid(_) | Error::System(_))) => {
-                report::note(format_args!("starting cold: {}: {error}", hot_list.display()));
-            }
-            outcome => outcome?,
-        }
-    }
-    Ok(())
-}
-
-/// Notes beside the model that was opened as `name` which experts are in use.
-pub fn learn(name: &str, model: &Model) -> Result<()> {
-    let hot_list = Located::find(name)?.hot_list();
-    model.save_hot_experts(&hot_list).with_context(|| hot_list.display().to_string())
 }

@@ -5,10 +5,12 @@ use clap::Args;
 use wastenot::Ending;
 use wastenot::text::{Conversation, Message, Part};
 
+use crate::locate::Located;
+use crate::open;
 use crate::printer::Printer;
 use crate::prompt::{ConversationFlags, ImageFlags, TextFlags};
 use crate::report;
-use crate::resources::{self, Resources};
+use crate::resources::Resources;
 use crate::sampling::SamplingFlags;
 
 /// Answer one prompt
@@ -39,10 +41,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
+    // First, since a prompt in the place of MODEL would leave us waiting for standard input.
+    let located = Located::find(&arguments.model)?;
     let (text, mut options) = (arguments.text.read_as_seen()?, arguments.resources.options()?);
     let files = arguments.images.read(&text, &mut options)?;
     ensure!(!text.is_empty() || !files.is_empty(), "the prompt is empty");
-    let mut model = resources::open(&arguments.model, &options)?;
+    let mut model = open::model(&arguments.model, &options)?;
     let (prompter, generation) = (model.prompter().clone(), arguments.sampling.generation(&model)?);
 
     let format = prompter.format()?;
@@ -71,5 +75,5 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if !arguments.quiet {
         report::note(printer.statistics(&model, &generation));
     }
-    if arguments.learn { resources::learn(&arguments.model, &model) } else { Ok(()) }
+    if arguments.learn { open::learn(&located, &model) } else { Ok(()) }
 }

@@ -11,9 +11,10 @@ use wastenot::server::{Limits, Server, Settings};
 use wastenot::{ImageLimits, MemoryPlan, Options};
 use wastenot_io::model_files;
 
+use crate::open;
 use crate::pull::locate_or_pull;
 use crate::report::{self, size};
-use crate::resources::{self, Resources, parse_size};
+use crate::resources::{Resources, parse_size};
 
 /// Serve a model through OpenAI's API
 #[derive(Args)]
@@ -121,7 +122,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
 
     let mut server = Server::open(folder, &options, settings)?;
-    resources::warm(server.model(), &arguments.usage.unwrap_or_else(|| located.hot_list()))?;
+    open::warm(server.model(), &arguments.usage.unwrap_or_else(|| located.hot_list()))?;
     let total_bytes = server.model().memory().total_bytes();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let stop = stop_signal()?;

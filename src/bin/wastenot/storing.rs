@@ -1,7 +1,7 @@
 //! The flags of every command that writes a container, and what it says before and after.
 
 use std::num::NonZero;
-use std::path::{self, Path};
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -116,11 +116,7 @@ pub fn note_already_there(out: &Path) {
     report::note(format_args!("{} is already complete", out.display()));
 }
 
-/// A folder that is yet to be made will lie on the drive of its nearest ancestor.
 fn room_in(folder: &Path) -> String {
-    let free_bytes = path::absolute(folder)
-        .ok()
-        .and_then(|folder| folder.ancestors().find_map(|ancestor| file::free_space(ancestor).ok()));
-    let free = free_bytes.map(|bytes| format!(" ({} free)", size(bytes)));
+    let free = file::free_space(folder).map(|bytes| format!(" ({} free)", size(bytes)));
     format!("{}{}", folder.display(), free.unwrap_or_default())
 }

@@ -15,8 +15,9 @@ use wastenot_io::pool::Pool;
 use wastenot_io::readers::DEFAULT_THREADS_PER_DRIVE;
 
 use crate::describe::token_expert_bytes;
+use crate::open;
 use crate::report::{self, hit_rate, per_second, size};
-use crate::resources::{self, Resources};
+use crate::resources::Resources;
 use driver::Driver;
 
 /// Several times any CPU's caches.
@@ -114,7 +115,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         prompt + steps,
         options.context
     );
-    let mut model = resources::open(&arguments.model, &options)?;
+    let mut model = open::model(&arguments.model, &options)?;
     let (layout, memory, isa, direct_io) =
         (model.stored().layout, *model.memory(), model.isa(), model.files().is_direct());
     let config = &layout.config;

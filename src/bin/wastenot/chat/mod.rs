@@ -16,10 +16,11 @@ use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use wastenot::text::Role;
 use wastenot::{Chat, Ending, Error, Generation, ImageLimits, Model, Saved, StateError};
 
+use crate::open;
 use crate::printer::{Printer, seed_note};
 use crate::prompt::{self, ConversationFlags};
 use crate::report::{note, size};
-use crate::resources::{self, Resources};
+use crate::resources::Resources;
 use crate::sampling::SamplingFlags;
 use line::{HELP, Line};
 
@@ -114,7 +115,7 @@ impl Session {
             options.images = Some(ImageLimits { patches: arguments.max_patches, ..ImageLimits::default() });
             options.reserved_bytes = IMAGE_FILE_BYTES as u64;
         }
-        let model = resources::open(&arguments.model, &options)?;
+        let model = open::model(&arguments.model, &options)?;
         model.prompter().format()?;
         let mut fresh =
             Chat::new(arguments.conversation.system.as_deref(), arguments.conversation.thinking());
