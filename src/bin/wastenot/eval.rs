@@ -1,7 +1,7 @@
 //! `eval`: the logits of a prompt.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
@@ -9,8 +9,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use indicatif::ProgressBar;
 use serde_json::json;
-use wastenot::{Input, Logits, Model, Observer, Place, log_sum_exp};
-use wastenot_simd::Grid;
+use wastenot::{Grid, Input, Logits, Model, Observer, Place, log_sum_exp};
 
 use crate::open;
 use crate::progress;
@@ -63,14 +62,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
     model.check(&input)?;
 
     let named = || arguments.logits.as_ref().map_or(String::new(), |path| path.display().to_string());
-    let mut file =
-        arguments.logits.as_ref().map(File::create).transpose().with_context(named)?.map(BufWriter::new);
+    let open = |path| File::options().write(true).create(true).truncate(false).open(path);
+    let mut file = arguments.logits.as_ref().map(open).transpose().with_context(named)?;
     let (wanted, mut last) = (if file.is_some() { Logits::All } else { Logits::Last }, Vec::new());
-    each_position(&mut model, &input, wanted, arguments.quiet, |_, logits| {
+    each_position(&mut model, &input, wanted, arguments.quiet, |position, logits| {
         logits.clone_into(&mut last);
-        file.as_mut().map_or(Ok(()), |file| file.write_all(bytemuck::cast_slice(logits))).with_context(named)
+        file.as_mut().map_or(Ok(()), |file| write_row(file, position, logits)).with_context(named)
     })?;
-    file.as_mut().map_or(Ok(()), Write::flush).with_context(named)?;
 
     let log_total = log_sum_exp(&last);
     let mut ids: Vec<usize> = (0..last.len()).collect();
@@ -92,6 +90,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     }
     Ok(out.flush()?)
+}
+
+/// The file keeps what it held until there is something to put in its place.
+fn write_row(file: &mut File, position: usize, logits: &[f32]) -> io::Result<()> {
+    if position == 0 && file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    file.write_all(bytemuck::cast_slice(logits))
 }
 
 /// Runs `input` under a progress bar, and hands each wanted position's logits to `consume`.

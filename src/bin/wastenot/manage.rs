@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::{fs, iter};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 use wastenot::hub;
@@ -78,6 +78,16 @@ pub fn list(arguments: ListArguments) -> Result<()> {
 pub fn remove(arguments: RemoveArguments) -> Result<()> {
     let located = Located::find(&arguments.model)?;
     let (folder, hot_list) = (located.existing()?, located.hot_list());
+    if let Ok(named) = locate::named_folder(&arguments.model)
+        && container::is_container(&named)
+    {
+        ensure!(
+            named.canonicalize()? == folder.canonicalize()?,
+            "{0} is both a folder here and a model's name: remove ./{0} or {1}",
+            arguments.model,
+            named.display()
+        );
+    }
     if container::is_container(folder) {
         or_absent(fs::remove_file(&hot_list), &hot_list)?;
     }

@@ -46,6 +46,33 @@ fn a_file_that_is_not_this_models_conversation_is_refused_and_kept() {
 }
 
 #[test]
+fn only_a_forced_save_replaces_another_conversation() {
+    let user = User::with_model("kimi-linear");
+    chat(&user, "", "One\n/save saved\nTwo\n/save saved\n").succeeds();
+    chat(&user, "--load saved", "Three\n/save saved\n").says(&["saved 3 turns"]);
+    let before = user.read("saved");
+    for lines in ["/save saved\n", "Other\n/save saved\n", "/load saved\n/reset\n/save saved\n"] {
+        chat(&user, "", lines).fails(&["another conversation", "/save! saved"]);
+    }
+    assert!(user.read("saved") == before);
+    chat(&user, "", "Other\n/save! saved\nMore\n/load saved\n").says(&["loaded 1 turn,"]);
+    chat(&user, "", "/save! lines\n").fails(&["not replaced"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn at_a_terminal_only_a_forced_load_drops_unsaved_turns() {
+    let user = User::with_model("kimi-linear");
+    user.write("lines", "One\n/save saved\nTwo\n/load saved\n/stats\n/load! saved\n/load saved\n/quit\n");
+    // `script` gives it a terminal.
+    let mut script = user.program("script");
+    script.args(["-qec", &format!("'{}' {CHAT}", super::BINARY), "/dev/null"]).env("TERM", "dumb");
+    let screen = Ran::of(script.stdin(File::open(user.path("lines")).unwrap())).succeeds();
+    let counts = ["is not saved", "2 turns,", "loaded 1 turn,"].map(|words| screen.matches(words).count());
+    assert_eq!(counts, [1, 1, 2], "{screen}");
+}
+
+#[test]
 fn a_full_context_is_saved_and_goes_on_in_a_larger_one() {
     let user = User::with_model("kimi-linear");
     let prompt = chat(&user, "", "One\n/stats\n").figure_before(" tokens at") as usize;

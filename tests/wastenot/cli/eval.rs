@@ -116,6 +116,17 @@ fn the_likeliest_tokens_are_listed_and_unknown_ones_refused() {
 }
 
 #[test]
+fn a_failed_run_leaves_earlier_logits_as_they_were() {
+    let user = User::with_model("granite");
+    user.run("eval model --ids 1,2 --logits out").succeeds();
+    let before = user.read("out");
+    user.run("eval model --ids 1,515 --logits out").fails(&["token 515"]);
+    assert!(user.read("out") == before);
+    user.run("eval model --ids 1 --logits out").succeeds();
+    assert!(user.read("out") == before[..515 * 4]);
+}
+
+#[test]
 fn a_recording_is_compared() {
     let user = User::with_model("granite");
     let file = user.read("checkpoint/golden.safetensors");

@@ -88,3 +88,16 @@ fn wastes_flags_and_keys_work() {
         assert!(keys.split_whitespace().all(|key| !json[key].is_null()), "{command}: {json}");
     }
 }
+
+#[test]
+fn rm_does_not_choose_between_a_folder_and_a_name() {
+    let user = User::with_model("granite");
+    for copy in ["demo", "home/demo"] {
+        user.copy(&user.path("model"), copy);
+    }
+    user.run("rm demo").fails(&["both", "./demo"]);
+    user.run("rm ./demo").succeeds();
+    assert!(!user.path("demo").exists() && user.path("home/demo").exists());
+    user.run("rm demo").succeeds();
+    assert!(!user.path("home/demo").exists());
+}

@@ -13,6 +13,7 @@ pub const HELP: &str = "\
 /stats       show the context in use, and the speed of the last turn
 /help        show this
 /quit        leave, as does Ctrl-D
+/save! replaces another conversation in the file, and /load! drops an unsaved one.
 Ctrl-C ends a reply and keeps the conversation. Alt-Enter starts a new line; so does a paste.
 To begin a message with /word, type //word.";
 
@@ -21,8 +22,8 @@ pub enum Line<'a> {
     Blank,
     Message(&'a str),
     Image(PathBuf),
-    Save(PathBuf),
-    Load(PathBuf),
+    Save { path: PathBuf, forced: bool },
+    Load { path: PathBuf, forced: bool },
     Reset,
     Stats,
     Help,
@@ -34,7 +35,8 @@ impl<'a> Line<'a> {
     pub fn parse(line: &'a str) -> Result<Self> {
         let (word, rest) = line.trim_end().split_once(char::is_whitespace).unwrap_or((line.trim_end(), ""));
         let is_command = |word: &str| {
-            word.strip_prefix('/')
+            word.trim_end_matches('!')
+                .strip_prefix('/')
                 .is_some_and(|name| !name.is_empty() && name.chars().all(char::is_alphabetic))
         };
         let file = || {
@@ -42,11 +44,12 @@ impl<'a> Line<'a> {
             Ok(path(rest.trim()))
         };
         let alone = |line| if rest.is_empty() { Ok(line) } else { bail!("{word} takes nothing after it") };
+        let forced = word.ends_with('!');
         match word {
             "" if rest.is_empty() => Ok(Self::Blank),
             "/image" => file().map(Self::Image),
-            "/save" => file().map(Self::Save),
-            "/load" => file().map(Self::Load),
+            "/save" | "/save!" => Ok(Self::Save { path: file()?, forced }),
+            "/load" | "/load!" => Ok(Self::Load { path: file()?, forced }),
             "/reset" => alone(Self::Reset),
             "/stats" => alone(Self::Stats),
             "/help" | "/?" => alone(Self::Help),
@@ -75,9 +78,9 @@ mod tests {
             assert_eq!(Line::parse(text).unwrap(), Line::Message(text));
         }
         assert_eq!(Line::parse("//reset it").unwrap(), Line::Message("/reset it"));
-        assert_eq!(Line::parse("/save  'a b' ").unwrap(), Line::Save("a b".into()));
+        assert_eq!(Line::parse("/save  'a b' ").unwrap(), Line::Save { path: "a b".into(), forced: false });
         assert_eq!(Line::parse(" \t").unwrap(), Line::Blank);
-        for text in ["/rest", "/save", "/reset my password"] {
+        for text in ["/rest", "/reset!", "/save", "/reset my password"] {
             assert!(Line::parse(text).is_err(), "{text}");
         }
     }

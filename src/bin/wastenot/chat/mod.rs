@@ -60,7 +60,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         note(format_args!("/help lists the commands{}", seed_note(&session.generation)));
     }
     if let Some(path) = &arguments.load {
-        session.load(path)?;
+        session.load(path, false)?;
     }
     // A person's editing stays out of a redirected stdout. History is not kept on disk: it is private.
     let behavior = if at_terminal { Behavior::PreferTerm } else { Behavior::Stdio };
@@ -103,6 +103,7 @@ struct Session {
     /// For the next message.
     images: Vec<Arc<[u8]>>,
     last_turn: Option<String>,
+    has_unsaved_turns: bool,
     interrupted: Arc<AtomicBool>,
     quiet: bool,
 }
@@ -127,6 +128,7 @@ impl Session {
             fresh,
             images: Vec::new(),
             last_turn: None,
+            has_unsaved_turns: false,
             interrupted: Arc::default(),
             quiet: arguments.quiet,
         })
@@ -139,10 +141,12 @@ impl Session {
             Line::Blank => return self.answer(""),
             Line::Message(text) => return self.answer(text),
             Line::Image(path) => self.attach(&path)?,
-            Line::Save(path) => self.save(&path)?,
-            Line::Load(path) => self.load(&path)?,
+            Line::Save { path, forced } => self.save(&path, forced)?,
+            // A script that goes back to a saved point means to, and still has its lines.
+            Line::Load { path, forced } => self.load(&path, forced || !io::stdin().is_terminal())?,
             Line::Reset => {
-                (self.chat, self.images, self.last_turn) = (self.fresh.clone(), Vec::new(), None);
+                self.chat = self.fresh.clone();
+                (self.images, self.last_turn, self.has_unsaved_turns) = (Vec::new(), None, false);
                 note("a new conversation");
             }
             Line::Stats => {
@@ -189,6 +193,7 @@ impl Session {
                         self.model.context()
                     ));
                 }
+                self.has_unsaved_turns = true;
                 self.last_turn = Some(printer.statistics(&self.model, &self.generation));
             }
         }
@@ -213,20 +218,37 @@ impl Session {
         Ok(())
     }
 
-    fn save(&mut self, path: &Path) -> Result<()> {
-        let is_foreign =
-            || !matches!(Saved::read(path), Ok(_) | Err(Error::State { problem: StateError::Damaged, .. }));
-        let is_precious =
-            path.metadata().is_ok_and(|file| !file.is_file() || (file.len() > 0 && is_foreign()));
-        ensure!(!is_precious, "{} is not a saved conversation, so it is not replaced", path.display());
+    /// Unless it is `forced`, this replaces only an earlier point of the same conversation.
+    fn save(&mut self, path: &Path, forced: bool) -> Result<()> {
+        if let Some(file) = path.metadata().ok().filter(|file| !file.is_file() || file.len() > 0) {
+            let name = path.display();
+            match file.is_file().then(|| Saved::read(path)) {
+                Some(Ok(saved)) if self.chat.transcript().starts_with(&saved.input) => {}
+                Some(
+                    Ok(_) | Err(Error::State { problem: StateError::Damaged | StateError::Version(_), .. }),
+                ) => {
+                    ensure!(forced, "{name} holds another conversation; `/save! {name}` replaces it");
+                }
+                Some(Err(error @ Error::State { problem: StateError::Io(_), .. })) => {
+                    return Err(error.into());
+                }
+                _ => bail!("{name} is not a saved conversation, so it is not replaced"),
+            }
+        }
         self.chat.save(&mut self.model, path)?;
+        self.has_unsaved_turns = false;
         note(format_args!("saved {}", self.extent()));
         Ok(())
     }
 
-    fn load(&mut self, path: &Path) -> Result<()> {
+    fn load(&mut self, path: &Path, forced: bool) -> Result<()> {
+        ensure!(
+            forced || !self.has_unsaved_turns,
+            "this conversation is not saved; /save it first, or drop it with `/load! {}`",
+            path.display()
+        );
         self.chat.load(&mut self.model, path)?;
-        (self.images, self.last_turn) = (Vec::new(), None);
+        (self.images, self.last_turn, self.has_unsaved_turns) = (Vec::new(), None, false);
         let is_stale = self.model.held(0).is_empty() && !self.chat.transcript().is_empty();
         let remark = if is_stale {
             "; its state does not suit this mode, so the next turn computes it again"
