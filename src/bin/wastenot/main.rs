@@ -24,12 +24,13 @@ mod storing;
 mod synth;
 mod tokenize;
 mod verify;
+mod waste_flags;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 use wastenot_io::isa;
 
@@ -73,7 +74,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let matches = waste_flags::accept(Cli::command()).get_matches();
+    waste_flags::note_ignored(&matches);
+    let outcome = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
         Command::Run(arguments) => run::run(arguments),
         Command::Chat(arguments) => chat::run(arguments),
         #[cfg(feature = "server")]

@@ -29,10 +29,10 @@ impl TextFlags {
     /// The text as it is, less any byte order mark.
     pub fn read(&self) -> Result<String> {
         match (self.prompt.as_deref(), &self.file) {
-            (_, Some(path)) => read_text(path),
+            (_, Some(path)) if path != Path::new("-") => read_text(path),
             (None, None) if io::stdin().is_terminal() => bail!("give a prompt, or --file, or pipe one in"),
-            (Some("-") | None, None) => decode(&read_all(io::stdin())?).context("standard input"),
-            (Some(text), None) => Ok(text.into()),
+            (Some("-") | None, _) => decode(&read_all(io::stdin())?).context("standard input"),
+            (Some(text), _) => Ok(text.into()),
         }
     }
 

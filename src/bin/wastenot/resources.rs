@@ -33,12 +33,6 @@ pub struct Resources {
     /// Read no expert before its layer has chosen it
     #[arg(long)]
     no_prefetch: bool,
-    /// For WASTE's command lines: checksums are always verified
-    #[arg(long, hide = true)]
-    verify: bool,
-    /// For WASTE's command lines: a run never writes to a container's files
-    #[arg(long, hide = true)]
-    exclusive_open: bool,
 }
 
 /// Every unit is a power of 1024, however it is spelled, as memory is sold.

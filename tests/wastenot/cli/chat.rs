@@ -87,6 +87,8 @@ fn an_image_goes_with_the_next_message() {
     fs::copy(fixture("k3-tiny/image.png"), user.path("a b.png")).unwrap();
     let tokens = |lines| chat(&user, "", lines).figure_before(" tokens at");
     assert!(tokens("/image a b.png\nWhat?\n/stats\n") > tokens("What?\n/stats\n") + 15.0);
+    let flagged = chat(&user, "--image checkpoint/image.png", "What?\n/stats\n");
+    assert_eq!(flagged.figure_before(" tokens at"), tokens("/image a b.png\nWhat?\n/stats\n"));
     chat(&user, "", "/image lines\n").fails(&["lines"]);
     chat(&user, "--no-images", "/image a b.png\n").fails(&["no images"]);
 }

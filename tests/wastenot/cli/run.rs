@@ -33,10 +33,11 @@ fn a_prompt_is_the_text_that_its_writer_saw() {
     ] {
         user.write("prompt", bytes);
         assert_eq!(user.run_with(line, "--file=prompt").succeeds(), expected);
-        assert_eq!(
-            Ran::of(user.command(line).stdin(File::open(user.path("prompt")).unwrap())).succeeds(),
-            expected
-        );
+        for flags in ["", "-", "--file -"] {
+            let (mut command, file) =
+                (user.command(&format!("{line} {flags}")), File::open(user.path("prompt")));
+            assert_eq!(Ran::of(command.stdin(file.unwrap())).succeeds(), expected);
+        }
     }
     user.write("prompt", b"Gr\xfc\xdfe");
     user.run("run model --file prompt").fails(&["prompt", "UTF-8"]);

@@ -101,3 +101,18 @@ fn rm_does_not_choose_between_a_folder_and_a_name() {
     user.run("rm demo").succeeds();
     assert!(!user.path("home/demo").exists());
 }
+
+#[test]
+fn one_set_of_wastes_flags_suits_all_its_commands() {
+    let user = User::with_model("granite");
+    let flags = "--budget 1G --ctx 256 -n 2 --temp 0 --top-p 1 --top-k 3 --seed 1 --threads 1 --stop x \
+                 --system Be --learn --json --verify --exclusive-open";
+    for command in ["run", "chat", "eval", "tokenize", "detokenize", "bench", "plan", "info"] {
+        let text = if matches!(command, "chat" | "bench" | "plan" | "info") { "" } else { "7" };
+        user.run(&format!("{command} model {text} {flags}")).says(&[&format!("{command} ignores -")]);
+    }
+    assert_eq!(user.run("plan model --temp 0 --ctx 9 --verify -n 1").stderr, "plan ignores --temp, -n\n");
+    assert_eq!(user.run("plan model --temp 0 -q").stderr, "");
+    user.run("chat model --raw").fails(&["--raw"]);
+    user.run("rm model --temp 0").fails(&["--temp"]);
+}

@@ -38,11 +38,14 @@ pub struct Arguments {
     /// Go on with a conversation that /save wrote
     #[arg(long, value_name = "FILE", conflicts_with_all = ["system", "effort"])]
     load: Option<PathBuf>,
+    /// An image to show with the first message; may be given several times
+    #[arg(long = "image", value_name = "FILE")]
+    images: Vec<PathBuf>,
     /// Scale larger images down to about this many patches of 14 × 14 pixels
     #[arg(long, value_name = "N", default_value_t = ImageLimits::default().patches)]
     max_patches: usize,
     /// Keep no memory for images
-    #[arg(long, conflicts_with = "max_patches")]
+    #[arg(long, conflicts_with_all = ["images", "max_patches"])]
     no_images: bool,
     /// Show no progress or thinking
     #[arg(short, long)]
@@ -62,6 +65,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if let Some(path) = &arguments.load {
         session.load(path, false)?;
     }
+    arguments.images.iter().try_for_each(|path| session.attach(path))?;
     // A person's editing stays out of a redirected stdout. History is not kept on disk: it is private.
     let behavior = if at_terminal { Behavior::PreferTerm } else { Behavior::Stdio };
     let config = Config::builder().auto_add_history(true).max_history_size(1000)?.behavior(behavior).build();
