@@ -41,7 +41,7 @@ fn likeliest(logits: &[f32]) -> Option<usize> {
 pub fn run(arguments: Arguments) -> Result<()> {
     let named = || arguments.recording.display().to_string();
     let file = std::fs::read(&arguments.recording).with_context(named)?;
-    let tensors = SafeTensors::deserialize(&file).with_context(named)?;
+    let tensors = SafeTensors::deserialize(&file).context("not a safetensors file").with_context(named)?;
     let tokens: Vec<_> =
         words(&tensors, "tokens", Dtype::I32)?.iter().map(|&word| u32::from_le_bytes(word)).collect();
     let (recorded, positions) = (words(&tensors, "logits", Dtype::F32)?, tokens.len());

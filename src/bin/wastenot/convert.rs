@@ -43,6 +43,12 @@ pub struct ConversionFlags {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
+    ensure!(
+        arguments.checkpoint.is_dir(),
+        "{:?} is not a folder. The first argument is the one with config.json and the safetensors files; \
+         `wastenot pull` converts a model from Hugging Face",
+        arguments.checkpoint
+    );
     let (source, bar) = (Folder::open(&arguments.checkpoint)?, progress::records_bar("converting"));
     convert(&source, &arguments.out, &arguments.flags, machine::default_threads(), &bar)
 }

@@ -11,9 +11,10 @@ use indicatif::ProgressBar;
 use serde_json::json;
 use wastenot::{Grid, Input, Logits, Model, Observer, Place, log_sum_exp};
 
+use crate::locate::Located;
 use crate::open;
 use crate::progress;
-use crate::prompt::{ImageFlags, TextFlags};
+use crate::prompt::{ImageFlags, TextFlags, parse_ids};
 use crate::resources::Resources;
 
 /// Show the likeliest next tokens, or write the logits of every position
@@ -27,9 +28,9 @@ pub struct Arguments {
     model: String,
     #[command(flatten)]
     text: TextFlags,
-    /// Token ids instead of a text, such as 1,2,3
-    #[arg(long, value_delimiter = ',', conflicts_with_all = ["prompt", "file"])]
-    ids: Vec<u32>,
+    /// Token ids instead of a text, such as 1,2,3 or what tokenize prints
+    #[arg(long, conflicts_with_all = ["prompt", "file"])]
+    ids: Vec<String>,
     /// Write every position's logits to this file, as little-endian f32
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
@@ -49,16 +50,16 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
+    // First, since a prompt in the place of MODEL would leave us waiting for standard input.
+    Located::find(&arguments.model)?;
     let text = if arguments.ids.is_empty() { arguments.text.read_as_seen()? } else { String::new() };
+    let ids = parse_ids(&arguments.ids.join(",")).context("--ids")?;
     let mut options = arguments.resources.options()?;
     let files = arguments.images.read(&text, &mut options)?;
     let mut model = open::model(&arguments.model, &options)?;
     let prompter = model.prompter().clone();
-    let input = if arguments.ids.is_empty() {
-        prompter.raw(&text, &files)?
-    } else {
-        prompter.splice(arguments.ids, &files)?
-    };
+    let input =
+        if arguments.ids.is_empty() { prompter.raw(&text, &files)? } else { prompter.splice(ids, &files)? };
     model.check(&input)?;
 
     let named = || arguments.logits.as_ref().map_or(String::new(), |path| path.display().to_string());

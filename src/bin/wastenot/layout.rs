@@ -1,23 +1,24 @@
 //! `layout`: a container's layout as Rust, so that a host without `wastenot-io` needs no parser.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
 use wastenot_io::container::Container;
 use wastenot_io::convert::StoredModel;
 
+use crate::locate::Located;
+
 /// Print a container's layout as Rust source, for a port of the engine
 #[derive(Args)]
-#[command(after_help = "Example:\n  wastenot layout path/to/container | rustfmt > src/model.rs")]
+#[command(after_help = "Example:\n  wastenot layout demo | rustfmt > model.rs")]
 pub struct Arguments {
-    /// A container's folder
-    container: PathBuf,
+    /// A container's folder, or a model's name
+    model: String,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let container = Container::open(&arguments.container, false)?;
+    let container = Container::open(Located::find(&arguments.model)?.container()?, false)?;
     let lengths: Vec<_> = container.record_bytes().collect();
     // The derived `Debug` is Rust, except that it leaves out the type of each variant.
     let layout =

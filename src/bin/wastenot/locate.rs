@@ -56,8 +56,16 @@ impl Located {
             ensure!(path.is_dir(), "{model} is a file, and a model is a folder");
             return Ok(Self { folder: path.into(), name: None });
         }
-        ensure!(hub::folder_name(model).is_ok(), "there is no folder {model:?}");
-        Ok(Self { folder: named_folder(model)?, name: Some(model.into()) })
+        if hub::folder_name(model).is_ok() {
+            let named = Self { folder: named_folder(model)?, name: Some(model.into()) };
+            if named.is_pullable() || named.folder.exists() {
+                return Ok(named);
+            }
+        }
+        bail!(
+            "there is no folder or model {model:?}. The first argument is a container's folder, \
+             demo, kimi-linear, k3, or a Hugging Face id"
+        )
     }
 
     /// `demo`, `kimi-linear` or `k3`, by whichever name it was asked for.
@@ -81,9 +89,6 @@ impl Located {
         match &self.name {
             Some(name) if self.is_pullable() && !is_container(&self.folder) => {
                 bail!("{name} is not a folder here, and has not been downloaded: run `wastenot pull {name}`")
-            }
-            Some(name) if !self.folder.exists() => {
-                bail!("there is no folder or model {name:?}; the short names are demo, kimi-linear and k3")
             }
             _ => Ok(&self.folder),
         }

@@ -110,9 +110,17 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            report::note(format_args!("error: {error:#}"));
+            report::note(format_args!("error: {error:#}{}", advice(&error)));
             ExitCode::FAILURE
         }
+    }
+}
+
+/// What the library's errors cannot know: the flag that helps.
+fn advice(error: &anyhow::Error) -> &'static str {
+    match error.downcast_ref() {
+        Some(wastenot::Error::Engine(wastenot_core::Error::ContextFull { .. })) => "; --ctx raises it",
+        _ => "",
     }
 }
 

@@ -82,6 +82,12 @@ impl ImageFlags {
     }
 }
 
+/// Token ids between spaces or commas, with or without a list's brackets.
+pub fn parse_ids(text: &str) -> Result<Vec<u32>> {
+    let words = text.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|word| !word.is_empty());
+    words.map(|word| word.parse().ok().with_context(|| format!("\"{word:.40}\" is not a token id"))).collect()
+}
+
 pub fn read_file(path: &Path) -> Result<Vec<u8>> {
     File::open(path).map_err(Into::into).and_then(read_all).with_context(|| path.display().to_string())
 }

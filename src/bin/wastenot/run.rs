@@ -44,14 +44,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
     // First, since a prompt in the place of MODEL would leave us waiting for standard input.
     let located = Located::find(&arguments.model)?;
     let (text, mut options) = (arguments.text.read_as_seen()?, arguments.resources.options()?);
-    let files = arguments.images.read(&text, &mut options)?;
+    // The line end that an editor or `echo` adds is no part of a message.
+    let text = if arguments.raw { &text } else { text.trim_end() };
+    let files = arguments.images.read(text, &mut options)?;
     ensure!(!text.is_empty() || !files.is_empty(), "the prompt is empty");
     let mut model = open::model(&arguments.model, &options)?;
     let (prompter, generation) = (model.prompter().clone(), arguments.sampling.generation(&model)?);
 
     let format = prompter.format()?;
     let (input, parser) = if arguments.raw {
-        (prompter.raw(&text, &files)?, format.raw_parser())
+        (prompter.raw(text, &files)?, format.raw_parser())
     } else {
         let mut question = Message::user(text);
         question.content.splice(..0, files.iter().map(|_| Part::image("")));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 use wastenot::image;
@@ -64,6 +64,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 fn read(path: &Path) -> Result<ModelConfig> {
+    ensure!(path.exists(), "there is no {path:?}. The first argument is k3, kimi-linear, or a config.json");
     let path = if path.is_dir() { &path.join(config::FILE_NAME) } else { path };
     Ok(ModelConfig::parse(read_text(path)?.as_bytes())?)
 }

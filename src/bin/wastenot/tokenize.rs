@@ -10,7 +10,7 @@ use wastenot::text::{self, ChatFormat, Conversation, Files, Tokenizer};
 use wastenot::{Options, image};
 use wastenot_io::model_files;
 
-use crate::prompt::{TextFlags, read_text};
+use crate::prompt::{TextFlags, parse_ids, read_text};
 use crate::resources::parse_size;
 use crate::{locate, pull};
 
@@ -106,13 +106,9 @@ fn image_size(url: &str) -> Result<(u32, u32)> {
 
 pub fn decode(arguments: DecodeArguments) -> Result<()> {
     let tokenizer = arguments.model.with_files(|files| Ok(Tokenizer::load(files)?))?;
-    let (text, vocabulary) = (arguments.ids.read()?, tokenizer.vocab_size());
-    let words = text.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|word| !word.is_empty());
-    let parse = |word: &str| {
-        let id: u32 = word.parse().ok().with_context(|| format!("\"{word:.40}\" is not a token id"))?;
+    let (ids, vocabulary) = (parse_ids(&arguments.ids.read()?)?, tokenizer.vocab_size());
+    for &id in &ids {
         ensure!((id as usize) < vocabulary, "there is no token {id}: the vocabulary has {vocabulary}");
-        Ok(id)
-    };
-    let ids: Vec<_> = words.map(parse).collect::<Result<_>>()?;
+    }
     Ok(writeln!(io::stdout(), "{}", tokenizer.decode(&ids))?)
 }

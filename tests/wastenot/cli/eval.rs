@@ -116,6 +116,18 @@ fn the_likeliest_tokens_are_listed_and_unknown_ones_refused() {
 }
 
 #[test]
+fn ids_are_read_as_tokenize_and_python_print_them() {
+    let user = User::with_model("granite");
+    let (expected, ids) =
+        (user.run("eval model Hello!").succeeds(), user.run("tokenize model Hello!").succeeds());
+    for ids in [&ids, &format!("[{}]", ids.trim().replace(' ', ", "))] {
+        assert_eq!(user.run_with("eval model --ids", ids).succeeds(), expected);
+    }
+    user.run("eval model --ids 1,2.5").fails(&["--ids", "\"2.5\" is not a token id"]);
+    user.run("eval model --ids ,").fails(&["empty"]);
+}
+
+#[test]
 fn a_failed_run_leaves_earlier_logits_as_they_were() {
     let user = User::with_model("granite");
     user.run("eval model --ids 1,2 --logits out").succeeds();

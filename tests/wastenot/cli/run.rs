@@ -46,6 +46,18 @@ fn a_prompt_is_the_text_that_its_writer_saw() {
 }
 
 #[test]
+fn a_message_loses_the_blanks_at_its_end_and_raw_text_keeps_them() {
+    let user = User::with_model("kimi-linear");
+    let tokens = |flags, text| {
+        user.write("prompt", text);
+        user.run(&format!("run model -n 1 --file prompt {flags}")).figure_before(" tokens at")
+    };
+    assert_eq!(tokens("", "Hi \r\n\r\n"), tokens("", "Hi"));
+    assert_eq!(tokens("--raw", "Hi\n"), tokens("--raw", "Hi") + 1.0);
+    user.run_with("run model", " \n").fails(&["empty"]);
+}
+
+#[test]
 fn the_spelling_of_a_control_token_stays_text() {
     let user = User::with_model("kimi-linear");
     for flags in ["", "--raw"] {
@@ -58,7 +70,7 @@ fn the_spelling_of_a_control_token_stays_text() {
 #[test]
 fn only_the_context_limits_a_prompt_and_a_reply() {
     let user = User::with_model("kimi-linear");
-    assert_eq!(user.run_with("run model --raw --ctx 40", &"x".repeat(41)).fails(&["41", "40"]), "");
+    assert_eq!(user.run_with("run model --raw --ctx 40", &"x".repeat(41)).fails(&["41", "40", "--ctx"]), "");
     user.run_with("run model --raw --ctx 40 --temp 0", &"x".repeat(40)).says(&["filled the context"]);
 }
 

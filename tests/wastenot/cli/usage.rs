@@ -36,12 +36,17 @@ fn what_is_not_a_container_is_told_its_next_step() {
         ("k3", "wastenot pull k3"),
         ("owner/model", "wastenot pull owner/model"),
         ("typo", "no folder or model \"typo\""),
-        ("../nowhere", "no folder \"../nowhere\""),
+        ("../nowhere", "no folder or model \"../nowhere\""),
         ("checkpoint/config.json", "is a file"),
         ("empty", "not a wastenot container"),
     ] {
         user.run(&format!("run {model} Hi")).fails(&[words]);
     }
+    user.run_with("run", "What is this?").fails(&["no folder or model \"What is this?\"", "first argument"]);
+    user.run("layout checkpoint").fails(&["wastenot convert checkpoint"]);
+    user.run("convert demo out").fails(&["\"demo\" is not a folder", "wastenot pull"]);
+    user.run("convert checkpoint/model.safetensors out").fails(&["is not a folder", "config.json"]);
+    user.run("synth granite out").fails(&["\"granite\"", "kimi-linear"]);
     user.run("plan demo").fails(&["wastenot pull demo"]);
     user.run("info demo").fails(&["wastenot pull demo"]);
     assert!(!user.path("home").exists());

@@ -33,7 +33,8 @@ pub enum Line<'a> {
 impl<'a> Line<'a> {
     /// Only a slash and a plain word is a command, so pasted code and paths stay messages.
     pub fn parse(line: &'a str) -> Result<Self> {
-        let (word, rest) = line.trim_end().split_once(char::is_whitespace).unwrap_or((line.trim_end(), ""));
+        let line = line.trim_end();
+        let (word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let is_command = |word: &str| {
             word.trim_end_matches('!')
                 .strip_prefix('/')
@@ -77,7 +78,7 @@ mod tests {
         for text in ["/etc/hosts is what?", "// a comment", "/* c */", "  indented", "/", "a\n/reset"] {
             assert_eq!(Line::parse(text).unwrap(), Line::Message(text));
         }
-        assert_eq!(Line::parse("//reset it").unwrap(), Line::Message("/reset it"));
+        assert_eq!(Line::parse("//reset it \t").unwrap(), Line::Message("/reset it"));
         assert_eq!(Line::parse("/save  'a b' ").unwrap(), Line::Save { path: "a b".into(), forced: false });
         assert_eq!(Line::parse(" \t").unwrap(), Line::Blank);
         for text in ["/rest", "/reset!", "/save", "/reset my password"] {
