@@ -4,17 +4,23 @@ use std::io::{self, IsTerminal};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use console::Term;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, TermLike};
 use wastenot_io::container::Progress;
 
 use crate::report;
 
 const LOG_INTERVAL_SECONDS: u64 = 10;
+/// Enough for Ctrl-C to be pressed a few times between two drawings.
+const ECHO_COLUMNS: u16 = 8;
 
 /// `counts` is a template that says how much of `total` is done.
 fn bar(task: &str, counts: &str, total: u64) -> ProgressBar {
-    let (target, picture) = if io::stderr().is_terminal() {
-        (ProgressDrawTarget::stderr(), "{wide_bar} ")
+    let (target, picture) = if io::stderr().is_terminal() && !console::is_dumb() {
+        (
+            ProgressDrawTarget::term_like_with_hz(Box::new(Narrowed(Term::buffered_stderr())), 20),
+            "{wide_bar} ",
+        )
     } else {
         let log = Log { started: Instant::now(), lines: AtomicU64::new(0) };
         (ProgressDrawTarget::term_like_with_hz(Box::new(log), 1), "")
@@ -43,6 +49,49 @@ pub fn mover(bar: &ProgressBar) -> impl Fn(Progress) + Sync {
             bar.set_length(total_bytes);
         }
         bar.set_position(done_bytes);
+    }
+}
+
+/// A terminal with room to spare at its right edge. There it echoes `^C`, which would otherwise start a new line
+/// and leave the bar behind.
+#[derive(Debug)]
+struct Narrowed(Term);
+
+impl TermLike for Narrowed {
+    fn width(&self) -> u16 {
+        self.0.size().1.saturating_sub(ECHO_COLUMNS).max(1)
+    }
+
+    fn write_str(&self, text: &str) -> io::Result<()> {
+        self.0.write_str(text)
+    }
+
+    fn write_line(&self, text: &str) -> io::Result<()> {
+        self.0.write_line(text)
+    }
+
+    fn move_cursor_up(&self, lines: usize) -> io::Result<()> {
+        self.0.move_cursor_up(lines)
+    }
+
+    fn move_cursor_down(&self, lines: usize) -> io::Result<()> {
+        self.0.move_cursor_down(lines)
+    }
+
+    fn move_cursor_right(&self, columns: usize) -> io::Result<()> {
+        self.0.move_cursor_right(columns)
+    }
+
+    fn move_cursor_left(&self, columns: usize) -> io::Result<()> {
+        self.0.move_cursor_left(columns)
+    }
+
+    fn clear_line(&self) -> io::Result<()> {
+        self.0.clear_line()
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 
