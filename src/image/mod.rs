@@ -76,7 +76,7 @@ pub enum ImageError {
     /// Decoding would take more memory than the caller allows.
     #[error(
         "decoding the image takes {needed_bytes} bytes of memory and {limit_bytes} are set aside for it; \
-         scale the image down or raise the budget"
+         scale it down, or save it as a baseline JPEG"
     )]
     OverMemoryLimit {
         /// What decoding would take.

@@ -22,6 +22,16 @@ pub struct Probe {
     pub peak_bytes: u64,
 }
 
+impl Probe {
+    /// Refuses an image that cannot be decoded in `limit_bytes` of memory.
+    pub(crate) fn within(self, limit_bytes: u64) -> Result<Self, ImageError> {
+        if self.peak_bytes > limit_bytes {
+            return Err(ImageError::OverMemoryLimit { needed_bytes: self.peak_bytes, limit_bytes });
+        }
+        Ok(self)
+    }
+}
+
 /// Reads the header of a PNG, JPEG, WebP or GIF file. `max_patches` lowers the model's own limit on patches.
 pub fn probe(bytes: &[u8], settings: &Settings, max_patches: usize) -> Result<Probe, ImageError> {
     Ok(measure(&ImageFile::open(bytes)?, settings, max_patches))
@@ -37,14 +47,8 @@ pub fn decode(
     memory_limit_bytes: u64,
 ) -> Result<Image, ImageError> {
     let file = ImageFile::open(bytes)?;
-    let Probe { source_width, source_height, grid_rows, grid_columns, peak_bytes } =
-        measure(&file, settings, max_patches);
-    if peak_bytes > memory_limit_bytes {
-        return Err(ImageError::OverMemoryLimit {
-            needed_bytes: peak_bytes,
-            limit_bytes: memory_limit_bytes,
-        });
-    }
+    let Probe { source_width, source_height, grid_rows, grid_columns, .. } =
+        measure(&file, settings, max_patches).within(memory_limit_bytes)?;
     let size = settings.fit(file.header.size, max_patches);
     let patches = cut(&shrink_upright(file, size)?, settings, grid_rows, grid_columns);
     Ok(Image { source_width, source_height, grid_rows, grid_columns, patches })

@@ -44,7 +44,7 @@ impl Settings {
         let background = &config.transparent_bg_config;
         let rules = [
             ((1..=64).contains(&config.patch_size), "patch_size must be from 1 to 64"),
-            ((1..=8).contains(&config.merge_kernel_size), "merge_kernel_size must be from 1 to 8"),
+            (config.merge_kernel_size == 2, "the only supported merge_kernel_size is 2"),
             (config.in_patch_limit > 0, "in_patch_limit must be positive"),
             (
                 (1..=4096).contains(&config.patch_limit_on_one_side),

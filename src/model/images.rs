@@ -45,7 +45,8 @@ impl ImageReader {
     }
 
     pub fn outline(&self, file: &[u8]) -> Result<Outline, Error> {
-        let probe = crate::image::probe(file, &self.settings, self.limits.patches)?;
+        let probe = crate::image::probe(file, &self.settings, self.limits.patches)?
+            .within(self.limits.decoding_bytes)?;
         let size = (probe.source_width as u32, probe.source_height as u32);
         Ok(Outline { size, positions: probe.grid_rows * probe.grid_columns / MERGED })
     }

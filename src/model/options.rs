@@ -52,7 +52,7 @@ pub struct ImageLimits {
 }
 
 impl Default for ImageLimits {
-    /// Enough to decode 48 megapixels in any format.
+    /// Enough to decode a baseline JPEG of any size, or a PNG of 48 megapixels.
     fn default() -> Self {
         Self { patches: 4096, decoding_bytes: 420_000_000 }
     }

@@ -232,6 +232,7 @@ fn damage_gives_an_error_or_a_whole_grid() {
 fn settings_that_we_do_not_compute_are_refused_by_name() {
     for (from, to, named) in [
         ("\"patch_size\": 14", "\"patch_size\": 0", "patch_size"),
+        ("\"merge_kernel_size\": 2", "\"merge_kernel_size\": 1", "merge_kernel_size"),
         ("\"image_std\"", "\"other\"", "image_std"),
         ("\"fixed_output_tokens\": null", "\"fixed_output_tokens\": 9", "fixed_output_tokens"),
         ("\"chessboard\"", "\"white\"", "pattern"),

@@ -39,3 +39,9 @@ fn the_process_stays_within_its_budget_while_the_cache_turns_over() {
     let peak = json["peak_resident_bytes"].as_u64().unwrap();
     assert!(json["experts_missed"].as_u64().unwrap() > 0 && (64 << 20..=budget).contains(&peak), "{json}");
 }
+
+#[test]
+fn chat_keeps_no_room_for_images_that_its_model_cannot_take() {
+    let user = User::with_model("granite");
+    user.run(&format!("chat model --budget {}", floor_bytes(&user, "") + (16 << 20))).succeeds();
+}

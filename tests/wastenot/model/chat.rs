@@ -115,6 +115,17 @@ fn a_saved_chat_goes_on_as_if_it_had_never_stopped() {
     assert!(chat.load(&mut model, &path).is_err() && *model.held(0) == held);
 }
 
+#[cfg(feature = "images")]
+#[test]
+fn an_image_that_cannot_be_decoded_in_its_memory_is_refused_before_any_computing() {
+    let images = Some(wastenot::ImageLimits { decoding_bytes: 1 << 20, ..Default::default() });
+    let tiny = Tiny::new("k3");
+    let model = tiny.open(Options { images, ..options() });
+    let file = std::fs::read(super::fixture("k3-tiny/image.png")).unwrap();
+    let error = model.prompter().image_positions(&file).unwrap_err().to_string();
+    assert!(error.contains("1048576 are set aside"), "{error}");
+}
+
 #[test]
 fn one_call_gives_the_reply_of_a_first_turn() {
     let tiny = Tiny::new("granite");

@@ -15,13 +15,14 @@ use rustyline::error::ReadlineError;
 use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use wastenot::text::Role;
 use wastenot::{Chat, Ending, Error, Generation, ImageLimits, Model, Saved, StateError};
+use wastenot_io::model_files;
 
-use crate::open;
 use crate::printer::{Printer, seed_note};
 use crate::prompt::{self, ConversationFlags};
 use crate::report::{note, size};
 use crate::resources::Resources;
 use crate::sampling::SamplingFlags;
+use crate::{open, pull};
 use line::{HELP, Line};
 
 /// The part of the budget that is kept for a conversation's image files.
@@ -116,7 +117,9 @@ impl Session {
     fn open(arguments: &Arguments) -> Result<Self> {
         let mut options = arguments.resources.options()?;
         options.snapshots = 1;
-        if !arguments.no_images {
+        let located = pull::locate_or_pull(&arguments.model, &options)?;
+        let has_vision = model_files::open(located.container()?, false)?.0.layout.config.vision.is_some();
+        if has_vision && !arguments.no_images {
             options.images = Some(ImageLimits { patches: arguments.max_patches, ..ImageLimits::default() });
             options.reserved_bytes = IMAGE_FILE_BYTES as u64;
         }
