@@ -1,5 +1,7 @@
 //! Runs Mixture-of-Experts models far larger than RAM.
 //!
+//! A model is a container's folder, such as the one that `wastenot pull demo granite` makes.
+//!
 //! ```no_run
 //! use wastenot::text::{Conversation, Message};
 //! use wastenot::{Model, Options};
@@ -7,6 +9,28 @@
 //! let mut model = Model::open("granite", &Options::default())?;
 //! let reply = model.reply(&Conversation::new([Message::user("What is the capital of Italy?")]))?;
 //! println!("{}", reply.content);
+//! # Ok::<(), wastenot::Error>(())
+//! ```
+//!
+//! To see the reply as it comes, and to choose how it is drawn:
+//!
+//! ```no_run
+//! # use wastenot::text::{Conversation, Message};
+//! # use wastenot::{Model, Options};
+//! use std::ops::ControlFlow;
+//! use wastenot::{Generation, Update};
+//!
+//! let mut model = Model::open("granite", &Options { budget_bytes: Some(1 << 30), ..Options::default() })?;
+//! let conversation = Conversation::new([Message::user("Name a river.")]);
+//! let input = model.prompter().render(&conversation, &[])?;
+//! let parser = model.prompter().format()?.reply_parser(&conversation);
+//! let generation = Generation { max_tokens: 100, ..Generation::for_model(&model) };
+//! let (reply, ending) = model.stream(input, parser, &generation, |update| {
+//!     if let Update::Content(text) = update {
+//!         print!("{text}");
+//!     }
+//!     ControlFlow::Continue(())
+//! })?;
 //! # Ok::<(), wastenot::Error>(())
 //! ```
 //!
@@ -21,6 +45,7 @@
 //! | see the memory that a model needs | [`MemoryPlan::of`] |
 //!
 //! The layers below are re-exported whole, for their types and for conversion ([`wastenot_io::convert`]).
+//! A conversion's side files should be [`text::FILE_NAMES`] and [`image::SETTINGS_FILE`].
 
 mod error;
 #[cfg(feature = "download")]

@@ -28,7 +28,8 @@ pub enum Update<'a> {
 }
 
 impl Model {
-    /// The reply to a conversation without images, sampled as the model's publisher advises.
+    /// The reply to a conversation without images, sampled as the model's publisher advises. If it fills the
+    /// context, it ends there, and its [`Reply::finish_reason`] is `Length`.
     pub fn reply(&mut self, conversation: &Conversation) -> Result<Reply, Error> {
         let input = self.prompter.render(conversation, &[])?;
         let parser = self.prompter.format()?.reply_parser(conversation);
@@ -36,6 +37,12 @@ impl Model {
     }
 
     /// [`Self::generate`], with its tokens read by `parser`. `watch` hears of it as it goes, and may stop it.
+    ///
+    /// The parser is [`ChatFormat::reply_parser`] for a rendered conversation, and [`ChatFormat::raw_parser`]
+    /// for any other input.
+    ///
+    /// [`ChatFormat::reply_parser`]: crate::text::ChatFormat::reply_parser
+    /// [`ChatFormat::raw_parser`]: crate::text::ChatFormat::raw_parser
     pub fn stream(
         &mut self,
         input: Input,
