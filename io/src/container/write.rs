@@ -68,7 +68,7 @@ where
     let files = DataFiles::create(folder, &manifest)?;
     let journal = Journal::open(folder)?;
     let originals = index.originals();
-    let meter = Meter::new(&originals, progress);
+    let mut meter = Meter::new(&originals, progress);
 
     let found = visit::<_, ContainerError, _>(&originals, threads, || {
         |record, entry, buffer: &mut [u8]| {
@@ -86,6 +86,7 @@ where
     }
     if !kept.is_empty() && !stamp.vouches_for(manifest.description.source_stamp) {
         require_same_records(folder, &kept, threads, &new_fill, progress)?;
+        meter = Meter::new(&missing, progress);
     }
     if manifest.description != job.description {
         // Before any record comes from this source, so that the earlier one is no longer taken on trust.

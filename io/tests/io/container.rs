@@ -284,6 +284,18 @@ fn records_that_no_stamp_vouches_for_are_compared_with_the_source() {
 }
 
 #[test]
+fn each_pass_of_a_rerun_reports_its_progress_from_zero() {
+    let folder = tempdir().unwrap();
+    write_until(folder.path(), 9);
+    let heard = Mutex::new(Vec::<Progress>::new());
+    let listen = |step| heard.lock().unwrap().push(step);
+    container::write(folder.path(), &stamped(Stamp::Unknown), &[], 1, || fill, &listen).unwrap();
+    let heard = heard.into_inner().unwrap();
+    let passes = heard.chunk_by(|a, b| a.total_bytes == b.total_bytes);
+    assert_eq!(Vec::from_iter(passes.map(|pass| pass[0].done_bytes)), [0; 3]);
+}
+
+#[test]
 fn the_first_source_is_not_trusted_once_a_second_has_added_records() {
     let folder = tempdir().unwrap();
     write_until(folder.path(), 9);
