@@ -75,8 +75,8 @@ impl<'m> Arena<'m> {
             // SAFETY: the memory is exclusive, aligned, and exactly `len` values long.
             unsafe { start.add(index).write(make()) };
         }
-        // SAFETY: as above, for all of `'m`, and every value has been written. A `T` may have padding, so
-        // `Engine::new` tells its caller not to read the memory afterwards without writing it first.
+        // SAFETY: as above, for all of `'m`, and every value has been written. A `T` may have padding,
+        // but `Engine::new` takes its memory for good, so nobody sees that as bytes again.
         unsafe { core::slice::from_raw_parts_mut(start, len) }
     }
 

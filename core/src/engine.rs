@@ -13,7 +13,7 @@ use crate::layout::vision::VisionBlock;
 use crate::store::Store;
 use crate::{Counters, Error, IMAGE_ROW, Observer, Patches, Plan, Run, Sequence, Usage};
 
-/// Runs one model on memory borrowed for `'m`.
+/// Runs one model. `'m` is how long its storage may hold a read's buffer.
 pub struct Engine<'m> {
     plan: Plan,
     isa: Isa,
@@ -29,10 +29,11 @@ pub struct Engine<'m> {
 
 impl<'m> Engine<'m> {
     /// Carves `plan` out of `memory`, which holds at least its total and starts at a multiple of its read
-    /// alignment. Nothing is read yet, and few pages are touched.
+    /// alignment. It may hold anything. Nothing is read yet, and few pages are touched.
     ///
-    /// The memory may hold anything before. Afterwards, write it before reading it.
-    pub fn new(plan: &Plan, memory: &'m mut [u8], isa: Isa) -> Result<Self, Error> {
+    /// The memory is taken for good, because the engine's tables leave uninitialised padding in it. A host
+    /// that takes it back with `unsafe` must write it before it reads it.
+    pub fn new(plan: &Plan, memory: &'static mut [u8], isa: Isa) -> Result<Self, Error> {
         let (needed_bytes, given_bytes) = (plan.usage().total, memory.len() as u64);
         if given_bytes < needed_bytes {
             return Err(Error::TooLittleMemory { needed_bytes, given_bytes });
@@ -86,8 +87,8 @@ impl<'m> Engine<'m> {
         &mut self.sequences[index]
     }
 
-    /// Reads everything that has a place of its own in memory, and touches the scratch and the empty slots. Otherwise the first
-    /// tokens pay for both.
+    /// Reads everything that has a place of its own in memory, and touches the scratch and the empty slots.
+    /// Otherwise the first tokens pay for both.
     pub fn preload(&mut self, storage: &mut dyn Storage<'m>) -> Result<(), Error> {
         self.scratch.fill(0);
         self.prepared.fill(0);

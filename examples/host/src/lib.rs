@@ -50,7 +50,7 @@ fn fetch(read_at: ReadAt, record: u32, buffer: &mut [u8]) -> Result<(), ReadErro
 
 /// Continues `prompt` with `count` greedy tokens. `emit` gets each one, and the logits that chose it.
 pub fn generate(
-    memory: &mut [u8],
+    memory: &'static mut [u8],
     read_at: ReadAt,
     prompt: &[u32],
     count: usize,

@@ -13,6 +13,7 @@ fn main() -> Result<(), String> {
             .and_then(|mut file| file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(buffer)))
             .map_err(|error| error.raw_os_error().map_or(ReadError::Truncated, ReadError::Failed))
     };
-    let outcome = generate(&mut vec![0; 2 << 20], &mut read_at, &[1, 2, 3], 8, &mut |id, _| println!("{id}"));
+    let memory = vec![0; 2 << 20].leak();
+    let outcome = generate(memory, &mut read_at, &[1, 2, 3], 8, &mut |id, _| println!("{id}"));
     outcome.map(drop).map_err(|error| error.to_string())
 }

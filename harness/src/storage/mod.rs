@@ -38,24 +38,32 @@ impl<'m> Storage<'m> for Blocking<'m> {
     }
 }
 
-/// Zeroed memory of the planned size.
-pub fn memory_for(plan: &Plan) -> Pages {
-    Pages::new(plan.usage().total as usize).unwrap()
-}
-
-/// An engine on one thread, with its storage.
+/// An engine on one thread, with its storage and its memory.
 #[allow(missing_docs)]
 pub struct Rig<'m, S> {
+    // Fields drop in order, so the memory goes last.
     pub engine: Engine<'m>,
     pub storage: S,
+    _memory: Pages,
+}
+
+impl<S> Rig<'_, S> {
+    /// Carves `plan` out of zeroed memory.
+    pub fn new(plan: &Plan, storage: S) -> Self {
+        Self::over(plan, Pages::new(plan.usage().total as usize).unwrap(), storage).unwrap()
+    }
+
+    /// Carves `plan` out of `memory`.
+    #[allow(unsafe_code)]
+    pub fn over(plan: &Plan, mut memory: Pages, storage: S) -> Result<Self, Error> {
+        // SAFETY: the mapping does not move with `Pages`, and is not used through it again. It outlives the
+        // engine and the storage, which no test takes out of their rig.
+        let bytes = unsafe { &mut *std::ptr::from_mut::<[u8]>(&mut memory) };
+        Ok(Self { engine: Engine::new(plan, bytes, isa::fastest())?, storage, _memory: memory })
+    }
 }
 
 impl<'m, S: Storage<'m>> Rig<'m, S> {
-    /// Carves `plan` out of `memory`.
-    pub fn new(plan: &Plan, memory: &'m mut [u8], storage: S) -> Self {
-        Self { engine: Engine::new(plan, memory, isa::fastest()).unwrap(), storage }
-    }
-
     /// Adds `tokens` to sequence 0, with logits at every position.
     pub fn feed(&mut self, tokens: &[u32], observer: &mut dyn Observer) -> Result<(), Error> {
         let host = Host { storage: &mut self.storage, workers: &SingleThread };

@@ -9,7 +9,7 @@ use wastenot_core::layout::RecordKind;
 use wastenot_core::{Error, Logits, Observer, Options, Place, Run};
 use wastenot_harness::Fixture;
 use wastenot_harness::engine::{Converted, Recording, options};
-use wastenot_harness::storage::{Blocking, Checked, Faulty, Ledger, Rig, memory_for};
+use wastenot_harness::storage::{Blocking, Checked, Faulty, Ledger, Rig};
 use wastenot_io::convert::Settings;
 use wastenot_io::isa;
 use wastenot_simd::Grid;
@@ -49,9 +49,9 @@ fn faults_and_cancellations_give_an_error_or_the_same_logits() {
             let expert_slots = [None, Some(1), Some(3), Some(12)][seed as usize % 4];
             let share = [0.0, 0.4, 0.9, 1.0][seed as usize / 4];
             let plan = converted.plan(Options { expert_slots, ..options(false) }, share);
-            let (ledger, mut memory) = (RefCell::new(Ledger::default()), memory_for(&plan));
+            let ledger = RefCell::new(Ledger::default());
             let inner = Faulty::new(Blocking::new(&*converted.container), &converted.container, seed);
-            let mut rig = Rig::new(&plan, &mut memory, Checked { inner, ledger: &ledger });
+            let mut rig = Rig::new(&plan, Checked { inner, ledger: &ledger });
 
             const TROUBLED_PASSES: usize = 40;
             for pass in 0.. {
@@ -108,8 +108,8 @@ fn refused_and_empty_runs_change_nothing() {
         let tokens = fixture.golden().ids("p19.tokens");
         let plan = converted.plan(Options { context: 19, sequences: 2, ..options(false) }, 0.0);
         let expected = Recording::of(&mut converted.open(&plan, isa::fastest()), &tokens);
-        let (mut memory, mut recording) = (memory_for(&plan), Recording::default());
-        let mut rig = Rig::new(&plan, &mut memory, Blocking::new(&*converted.container));
+        let mut recording = Recording::default();
+        let mut rig = Rig::new(&plan, Blocking::new(&*converted.container));
         rig.feed(&tokens[..9], &mut recording).unwrap();
 
         assert_eq!(rig.feed(&tokens, &mut recording), Err(Error::ContextFull { tokens: 28, context: 19 }));

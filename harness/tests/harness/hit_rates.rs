@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use wastenot::text::{Tokenizer, folder};
 use wastenot_core::{Logits, Options, Route, Run};
 use wastenot_harness::engine::{Converted, Steered, options};
-use wastenot_harness::storage::{Blocking, Rig, memory_for};
+use wastenot_harness::storage::{Blocking, Rig};
 use wastenot_io::convert::Settings;
 
 const WARM_UP: usize = 20;
@@ -27,8 +27,7 @@ fn trace(name: &str) -> Routes {
 fn engine_rate(converted: &Converted, trace: &Routes, slots: usize) -> f64 {
     let options = Options { context: trace.len(), expert_slots: Some(slots), guesses: 0, ..options(false) };
     let plan = converted.plan(options, 1.0);
-    let mut memory = memory_for(&plan);
-    let mut rig = Rig::new(&plan, &mut memory, Blocking::new(&*converted.container));
+    let mut rig = Rig::new(&plan, Blocking::new(&*converted.container));
     let mut steered = Steered::by(|layer: usize, position: usize, routes: &mut [Route]| {
         routes.iter_mut().zip(&trace[position][layer]).for_each(|(route, &expert)| route.expert = expert);
     });

@@ -1,14 +1,13 @@
 //! The plan is the allocation: no more is needed, and nothing in it is assumed.
 
 use proptest::prelude::*;
-use wastenot_core::{Engine, Error, Options, Plan};
+use wastenot_core::{Error, Options, Plan};
 use wastenot_harness::engine::{Converted, Recording, options};
 use wastenot_harness::random::any_architecture;
-use wastenot_harness::storage::{Blocking, Rig, memory_for};
+use wastenot_harness::storage::{Blocking, Rig};
 use wastenot_harness::{Fixture, seeded};
 use wastenot_io::config::ModelConfig;
 use wastenot_io::convert::Settings;
-use wastenot_io::isa;
 use wastenot_io::pages::Pages;
 
 prop_compose! {
@@ -39,10 +38,8 @@ proptest! {
             let plan = Plan::within(layout, options, budget).unwrap();
             let total = plan.usage().total;
             prop_assert!(total <= budget);
-            let mut pages = Pages::new(total as usize).unwrap();
-            let short = Engine::new(&plan, &mut pages[..total as usize - 1], isa::fastest());
-            prop_assert_eq!(short.err(), refusal(total));
-            prop_assert!(Engine::new(&plan, &mut pages[..total as usize], isa::fastest()).is_ok());
+            let open = |bytes| Rig::over(&plan, Pages::new(bytes as usize).unwrap(), ()).err();
+            prop_assert_eq!((open(total - 1), open(total)), (refusal(total), None));
         }
     }
 }
@@ -85,9 +82,10 @@ fn memory_full_of_garbage_gives_the_same_logits_and_state() {
             let plan = converted.plan(options(exact), share);
             // Zeros, NaNs, and floats near the largest.
             let [clean, nans, huge] = [0, 0xff, 0x7f].map(|byte| {
-                let (mut memory, mut recording) = (memory_for(&plan), Recording::default());
+                let (mut memory, mut recording) =
+                    (Pages::new(plan.usage().total as usize).unwrap(), Recording::default());
                 memory.fill(byte);
-                let mut rig = Rig::new(&plan, &mut memory, Blocking::new(&*converted.container));
+                let mut rig = Rig::over(&plan, memory, Blocking::new(&*converted.container)).unwrap();
                 tokens.chunks(18).for_each(|tokens| rig.feed(tokens, &mut recording).unwrap());
                 (recording.logit_bits().to_vec(), rig.engine.sequences()[0].state().concat())
             });

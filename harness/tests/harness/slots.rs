@@ -9,7 +9,7 @@ use wastenot_core::host::RecordId;
 use wastenot_core::{Options, Route};
 use wastenot_harness::engine::{Converted, Steered, options};
 use wastenot_harness::seeded;
-use wastenot_harness::storage::{Blocking, Checked, Faulty, Ledger, Rig, memory_for};
+use wastenot_harness::storage::{Blocking, Checked, Faulty, Ledger, Rig};
 
 const LAYERS: usize = 3;
 const EXPERTS: usize = 64;
@@ -36,9 +36,9 @@ fn the_cache_does_what_its_model_says() {
     let slots = prop_oneof![1..=6usize, 7..=LAYERS * EXPERTS];
     proptest!(seeded(96), |(seed: u64, passes in passes, slots in slots, guesses in 0..=CHOSEN)| {
         let plan = converted.plan(Options { expert_slots: Some(slots), guesses, ..options(false) }, 1.0);
-        let (ledger, mut memory) = (RefCell::new(Ledger::default()), memory_for(&plan));
+        let ledger = RefCell::new(Ledger::default());
         let inner = Faulty::new(Blocking::new(&*converted.container), &converted.container, seed);
-        let mut rig = Rig::new(&plan, &mut memory, Checked { inner, ledger: &ledger });
+        let mut rig = Rig::new(&plan, Checked { inner, ledger: &ledger });
         let tokens: Vec<u32> = (0..passes.iter().sum::<usize>() as u32).map(|at| at * at % 31).collect();
         let (first_expert, mut rest) = (converted.layout.expert_records().start, &tokens[..]);
         let (mut hits, mut uses, mut logits) = (0, 0, Vec::<u32>::new());
@@ -80,7 +80,7 @@ fn the_cache_does_what_its_model_says() {
         // A slot that was used while half filled, or after its eviction, would show here.
         let (plan, storage) = (converted.plan(options(false), 1.0), Blocking::new(&*converted.container));
         let mut steered = Steered::by(|layer, position, routes: &mut [Route]| shuffle(seed, layer, position, routes));
-        Rig::new(&plan, &mut memory_for(&plan), storage).feed(&tokens, &mut steered).unwrap();
+        Rig::new(&plan, storage).feed(&tokens, &mut steered).unwrap();
         prop_assert!(logits == steered.recording.logit_bits());
     });
 }
@@ -90,8 +90,7 @@ fn a_prompt_that_reads_every_expert_does_not_flush_the_cache() {
     const WARM_UP: usize = 30;
     let converted = model();
     let plan = converted.plan(Options { expert_slots: Some(48), guesses: 0, ..options(false) }, 1.0);
-    let mut memory = memory_for(&plan);
-    let mut rig = Rig::new(&plan, &mut memory, Blocking::new(&*converted.container));
+    let mut rig = Rig::new(&plan, Blocking::new(&*converted.container));
     let sweep = WARM_UP..WARM_UP + EXPERTS / CHOSEN;
     let mut steered = Steered::by(|_, position, routes: &mut [Route]| {
         let first = if sweep.contains(&position) { (position - WARM_UP) * CHOSEN } else { 0 };
