@@ -67,6 +67,15 @@ pub fn largest(isa: Isa, x: &[f32]) -> f32 {
     dispatch!(isa, |s| largest_on(s, x)) + 0.0
 }
 
+/// The sum of the elements.
+pub fn sum(isa: Isa, x: &[f32]) -> f32 {
+    dispatch!(isa, |s| s.sum(
+        x.len(),
+        #[inline(always)]
+        |sum, at| s.add(sum, s.load_up_to(&x[at..]))
+    ))
+}
+
 /// Whether no element is infinite or NaN.
 pub fn all_finite(isa: Isa, x: &[f32]) -> bool {
     let zero = dispatch!(isa, |s| {
@@ -132,6 +141,20 @@ pub fn softmax(isa: Isa, x: &mut [f32], scale: f32) {
         let sum = exponentiate(s, x, largest_on(s, x), scale);
         scale_on(s, x, 1.0 / sum);
     });
+}
+
+/// `ln Σ exp(x)`. Chunks are added in f64, so that a long vector loses no more than a short one.
+pub fn log_sum_exp(isa: Isa, x: &[f32]) -> f64 {
+    const CHUNK: usize = 256;
+    let (origin, mut copy, mut total) = (largest(isa, x), [0.0; CHUNK], 0.0);
+    dispatch!(isa, |s| {
+        for chunk in x.chunks(CHUNK) {
+            let copy = &mut copy[..chunk.len()];
+            copy.copy_from_slice(chunk);
+            total += f64::from(exponentiate(s, copy, origin, 1.0));
+        }
+    });
+    f64::from(origin) + libm::log(total)
 }
 
 /// Turns each pair `(first[i], second[i])` by the angle whose cosine and sine are given.

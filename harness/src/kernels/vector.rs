@@ -34,6 +34,11 @@ fn largest(x: &[f64]) -> f64 {
 
 const KERNELS: &[(&str, Run, Naive)] = &[
     ("largest", |isa, x, _, _| fill(vector::largest(isa, x), x), |x, _, _, _| (largest(x), 0.0)),
+    (
+        "sum",
+        |isa, x, _, _| fill(vector::sum(isa, x), x),
+        |x, _, _, _| (x.iter().sum(), x.iter().map(|x| x.abs()).sum()),
+    ),
     ("scale", |isa, x, _, _| vector::scale(isa, x, 0.3), |x, _, _, i| relative(0.3 * x[i])),
     (
         "add_scaled",
@@ -60,6 +65,14 @@ const KERNELS: &[(&str, Run, Naive)] = &[
             let top = largest(x);
             let total: f64 = x.iter().map(|x| (0.5 * (x - top)).exp()).sum();
             steep((0.5 * (x[i] - top)).exp() / total, x[i] - top)
+        },
+    ),
+    (
+        "log_sum_exp",
+        |isa, x, _, _| fill(vector::log_sum_exp(isa, x) as f32, x),
+        |x, _, _, _| {
+            let top = largest(x);
+            (top + x.iter().map(|x| (x - top).exp()).sum::<f64>().ln(), top.abs() + 1.0)
         },
     ),
     (
@@ -127,9 +140,11 @@ const KERNELS: &[(&str, Run, Naive)] = &[
 pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let list: Vec<(usize, f32)> = match sizes {
         Sizes::Real => vec![(2304, 1.0)],
-        Sizes::Awkward => {
-            (1..=33).map(|len| (len, 1.0)).chain([0.0, 1e-20, 40.0, 1e9].map(|x| (83, x))).collect()
-        }
+        Sizes::Awkward => (1..=33)
+            .map(|len| (len, 1.0))
+            .chain([(600, 1.0)])
+            .chain([0.0, 1e-20, 40.0, 1e9].map(|x| (83, x)))
+            .collect(),
     };
     let mut cases = Vec::new();
     for &(name, run, naive) in KERNELS {

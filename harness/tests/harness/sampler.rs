@@ -45,15 +45,17 @@ fn draws(logits: &[f32], sampling: Sampling, seed: u64, isa: Isa, count: usize) 
     (0..count).map(|_| sampler.sample(&mut logits.to_vec(), &mut scratch)).collect()
 }
 
-/// On a coarse grid, so that there are ties, and with some tokens banned.
+/// On a coarse grid, so that there are ties, and with some tokens banned. The longer ones span several of
+/// the sampler's blocks.
 fn logits() -> impl Strategy<Value = Vec<f32>> {
     let logit =
         prop_oneof![9 => (-16i8..16).prop_map(|step| f32::from(step) / 4.0), 1 => Just(f32::NEG_INFINITY)];
-    vec(logit, 1..100).prop_filter("all are banned", |logits| logits.iter().any(|logit| logit.is_finite()))
+    prop_oneof![vec(logit.clone(), 1..100), vec(logit, 100..700)]
+        .prop_filter("all are banned", |logits| logits.iter().any(|logit| logit.is_finite()))
 }
 
 fn sampling() -> impl Strategy<Value = Sampling> {
-    let (top_k, top_p) = (prop_oneof![Just(0), 1..20usize], prop_oneof![Just(1.0), 0.01..1f32]);
+    let (top_k, top_p) = (prop_oneof![Just(0), 1..5usize, 5..20usize], prop_oneof![Just(1.0), 0.01..1f32]);
     (0.2..3f32, top_k, top_p, prop_oneof![Just(0.0), 0.01..0.9f32])
         .prop_map(|(temperature, top_k, top_p, min_p)| Sampling { temperature, top_k, top_p, min_p })
 }
