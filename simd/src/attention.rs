@@ -13,9 +13,10 @@ use crate::codec::PLANE_BYTES;
 use crate::codec::encode::{round_row, set_row};
 use crate::isa::{Simd, dispatch};
 use crate::math::exp;
+use crate::product::multiply_fetching;
 use crate::rotate::{hadamard, normaliser};
 use crate::vector::{exponentiate, largest_on, scale_on};
-use crate::{Codec, Form, Grid, GridMut, Inputs, Isa, Matrix, Pick, Precision, Shape, multiply, prepare};
+use crate::{Codec, Form, Grid, GridMut, Inputs, Isa, Matrix, Pick, Precision, Shape, prepare};
 
 /// The positions in a block.
 pub const BLOCK_POSITIONS: usize = 128;
@@ -193,16 +194,18 @@ pub fn attend(
         let block = &context.blocks[start / BLOCK_POSITIONS * context.block_stride..];
         let (values, scales) = block[shape.keys().bytes()..].split_at(shape.values().bytes());
         let filled = BLOCK_POSITIONS.min(most_visible - start);
+        // Other heads and layers lie between a head's blocks, so reading straight on would fetch the wrong bytes.
+        let next = (start + filled < most_visible).then_some(context.block_stride);
         let inputs = Inputs { form: query_form, bytes: prepared_queries, pick: Pick::ALL };
-        multiply(
-            isa,
-            Matrix::new(shape.keys(), block),
-            0,
-            inputs,
-            GridMut::strided(scores, filled, BLOCK_POSITIONS),
-        );
+        let filled_scores = GridMut::strided(scores, filled, BLOCK_POSITIONS);
+        multiply_fetching(isa, Matrix::new(shape.keys(), block), 0, inputs, filled_scores, next);
 
         dispatch!(isa, |s| {
+            if let Some(next) = next {
+                for at in (0..4 * BLOCK_POSITIONS).step_by(PLANE_BYTES) {
+                    s.prefetch(scales.as_ptr().wrapping_add(next + at));
+                }
+            }
             for (query, scores) in scores.as_chunks_mut().0.iter_mut().enumerate() {
                 let seen = BLOCK_POSITIONS.min(context.visible_to(query / heads).saturating_sub(start));
                 weigh(s, &mut running[query], scores, seen, context.scale, scales);
@@ -213,7 +216,14 @@ pub fn attend(
         }
 
         let inputs = Inputs { form: weight_form, bytes: weights, pick: Pick::ALL };
-        multiply(isa, Matrix::new(shape.values(), values), 0, inputs, GridMut::new(mixed, width));
+        multiply_fetching(
+            isa,
+            Matrix::new(shape.values(), values),
+            0,
+            inputs,
+            GridMut::new(mixed, width),
+            next,
+        );
         dispatch!(isa, |s| {
             for ((total, mixed), running) in totals.chunks_mut(width).zip(mixed.chunks(width)).zip(&running) {
                 s.update(

@@ -141,11 +141,16 @@ impl Shape {
         self.codec.geometry().lead_bytes + self.panels() * self.panel_bytes()
     }
 
-    /// Where a row's four bytes lie in the first plane of its panel, not counting the lead-in.
     #[inline]
     pub(crate) const fn lane_offset(self, row: usize) -> usize {
-        row / PANEL_ROWS * self.panel_bytes() + row % PANEL_ROWS * 4
+        lane_offset(row, self.panel_bytes())
     }
+}
+
+/// Where a row's four bytes lie in the first plane of its panel, not counting the lead-in.
+#[inline(always)]
+pub(crate) const fn lane_offset(row: usize, panel_bytes: usize) -> usize {
+    row / PANEL_ROWS * panel_bytes + row % PANEL_ROWS * 4
 }
 
 /// A stored matrix. Any bytes are valid, and 64-byte alignment makes them faster to read.

@@ -15,10 +15,9 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    /// Starts [`DISTANCE_BYTES`] beyond `weights`.
     #[inline(always)]
-    pub(super) fn of(weights: *const u8, stride_bytes: usize) -> Self {
-        Self { next: weights.wrapping_add(DISTANCE_BYTES), stride_bytes: stride_bytes.min(64) }
+    pub(super) fn of(weights: *const u8, distance_bytes: usize, stride_bytes: usize) -> Self {
+        Self { next: weights.wrapping_add(distance_bytes), stride_bytes: stride_bytes.min(64) }
     }
 
     #[inline(always)]

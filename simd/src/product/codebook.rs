@@ -3,8 +3,8 @@
 
 use super::Job;
 use super::span::SpanProduct;
-use crate::codec::PLANE_BYTES;
 use crate::codec::codebook::{Code, Level, Summed};
+use crate::codec::{PLANE_BYTES, lane_offset};
 use crate::isa::{Simd, dispatch};
 use crate::{Isa, PANEL_ROWS, Precision};
 
@@ -38,7 +38,7 @@ fn run_on<S: Simd, const V: usize, const R: usize>(s: S, code: Code, job: &mut J
     let (shape, bytes, each) = (job.matrix.shape, job.matrix.bytes, job.inputs.form.planes);
     let levels = if each == Precision::Exact as usize { code.levels() } else { each };
     let (span_bytes, tile_panels) = (code.geometry().span_bytes, (V * S::LANES).div_ceil(PANEL_ROWS));
-    let staged_at = |v: usize| v * S::LANES / PANEL_ROWS * Summed::BYTES + v * S::LANES % PANEL_ROWS * 4;
+    let staged_at = |v: usize| lane_offset(v * S::LANES, Summed::BYTES);
     let Staged(staged) = &mut Staged([0; _]);
     let (mut totals, mut planes) = ([[s.splat(0.0); V]; BLOCK_PLANES], [&[][..]; BLOCK_PLANES]);
 

@@ -25,15 +25,18 @@ pub(super) fn run<S: Simd, K: SpanProduct, const PARTS: usize, const V: usize, c
                 }
                 false => core::ptr::without_provenance(usize::MAX),
             };
+            let (spans, distance_bytes) = (shape.spans(), job.next_offset.unwrap_or(DISTANCE_BYTES));
             let mut planes = [&[][..]; R];
             job.gather(0, &mut planes);
             for row in job.rows.clone().step_by(PANEL_ROWS) {
                 let panel = job.lane(row);
-                s.prefetch(job.matrix.bytes.as_ptr().wrapping_add(shape.row_scales_offset() + 4 * row));
+                if let Some(scale) = job.row_scales.get(4 * row) {
+                    s.prefetch(scale);
+                }
                 let mut totals = [[[s.splat(0.0); V]; R]; PARTS];
-                for span in 0..shape.spans() {
+                for span in 0..spans {
                     let origin = panel.as_ptr().wrapping_add(span * span_bytes).min(last_origin);
-                    let mut ahead = Ahead::of(origin, stride_bytes);
+                    let mut ahead = Ahead::of(origin, distance_bytes, stride_bytes);
                     let mut inputs = planes;
                     for input in &mut inputs {
                         *input = K::input(input, span);

@@ -4,10 +4,11 @@ use core::marker::PhantomData;
 use core::ops::Range;
 
 use super::Job;
-use super::ahead::Ahead;
+use super::ahead::{Ahead, DISTANCE_BYTES};
 use super::span::SpanProduct;
 use crate::PANEL_ROWS;
 use crate::codec::integer::{Decoded, IntegerCodec};
+use crate::codec::lane_offset;
 use crate::isa::Simd;
 
 /// Input planes that share one decoding: a multiple of every tile height and number of planes.
@@ -65,6 +66,8 @@ pub(super) fn run<S: Simd, K: Staging, const V: usize, const R: usize>(s: S, job
             let tile_panels = tile_rows.div_ceil(PANEL_ROWS);
             let staged_bytes = K::Staged::GEOMETRY.span_bytes;
             let chunk_spans = CHUNK_BYTES / staged_bytes / tile_panels;
+            let distance_bytes =
+                job.next_offset.unwrap_or(tile_panels * shape.panel_bytes() + DISTANCE_BYTES);
             let mut chunk = if K::DECODES { Some(Chunk([0; CHUNK_BYTES])) } else { None };
             let mut totals = [[s.splat(0.0); V]; BLOCK_PLANES];
             let mut planes = [&[][..]; BLOCK_PLANES];
@@ -80,8 +83,7 @@ pub(super) fn run<S: Simd, K: Staging, const V: usize, const R: usize>(s: S, job
                     for v in 0..V {
                         lanes[v] = job.lane(row + v * S::LANES);
                     }
-                    let next_rows = lanes[0].as_ptr().wrapping_add(tile_panels * shape.panel_bytes());
-                    let ahead = &mut Ahead::of(next_rows, stride_bytes);
+                    let ahead = &mut Ahead::of(lanes[0].as_ptr(), distance_bytes, stride_bytes);
                     totals.fill([s.splat(0.0); V]);
                     for first in (0..shape.spans()).step_by(chunk_spans) {
                         let spans = first..shape.spans().min(first + chunk_spans);
@@ -136,7 +138,7 @@ fn decode<'a, S: Simd, K: Staging, const V: usize>(
     panel_bytes: usize,
     chunk: &'a mut [u8; CHUNK_BYTES],
 ) -> [&'a [u8]; V] {
-    let lane_offset = |v: usize| v * S::LANES / PANEL_ROWS * panel_bytes + v * S::LANES % PANEL_ROWS * 4;
+    let lane_offset = |v: usize| lane_offset(v * S::LANES, panel_bytes);
     for v in 0..V {
         for span in 0..spans {
             let decoded = &mut chunk[lane_offset(v) + span * K::Staged::GEOMETRY.span_bytes..];

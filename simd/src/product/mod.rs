@@ -12,6 +12,7 @@ mod span;
 use core::ops::Range;
 
 use crate::codec::integer::{Bytes, Mxfp4};
+use crate::codec::lane_offset;
 use crate::codec::nibbles::Nibbles;
 use crate::codec::trellis::Trellis;
 use crate::isa::{Simd, dispatch, unroll};
@@ -21,9 +22,24 @@ use span::Floats;
 
 /// `out[i][j] = Σₖ matrix[first_row + j][k] · input i[k]`, for all of `out`. `first_row` starts a panel.
 pub fn multiply(isa: Isa, matrix: Matrix<'_>, first_row: usize, inputs: Inputs<'_>, out: GridMut<'_>) {
+    multiply_fetching(isa, matrix, first_row, inputs, out, None);
+}
+
+/// [`multiply`], which with `next_offset` fetches the matrix that many bytes on, instead of its own later rows.
+pub(crate) fn multiply_fetching(
+    isa: Isa,
+    matrix: Matrix<'_>,
+    first_row: usize,
+    inputs: Inputs<'_>,
+    out: GridMut<'_>,
+    next_offset: Option<usize>,
+) {
     assert!(first_row.is_multiple_of(PANEL_ROWS) && first_row + out.columns() <= matrix.shape.rows);
     assert!(inputs.form.suits(matrix.shape));
-    let job = &mut Job { matrix, rows: first_row..first_row + out.columns(), inputs, out };
+    let (shape, rows) = (matrix.shape, first_row..first_row + out.columns());
+    let row_scales = if shape.codec.is_rotated() { &matrix.bytes[shape.row_scales_offset()..] } else { &[] };
+    let job =
+        &mut Job { matrix, panel_bytes: shape.panel_bytes(), row_scales, rows, inputs, out, next_offset };
     match matrix.shape.codec {
         Codec::Trellis3 => run::<DecodeOnce<Trellis<3>>>(isa, job),
         Codec::Trellis4 => run::<DecodeOnce<Trellis<4>>>(isa, job),
@@ -82,9 +98,13 @@ fn run_on<S: Simd, K: Staging>(s: S, job: &mut Job<'_>) {
 
 struct Job<'a> {
     matrix: Matrix<'a>,
+    panel_bytes: usize,
+    /// Empty unless the codec is rotated.
+    row_scales: &'a [u8],
     rows: Range<usize>,
     inputs: Inputs<'a>,
     out: GridMut<'a>,
+    next_offset: Option<usize>,
 }
 
 impl<'a> Job<'a> {
@@ -92,7 +112,7 @@ impl<'a> Job<'a> {
     #[inline(always)]
     fn lane(&self, row: usize) -> &'a [u8] {
         let row = if row < self.rows.end.next_multiple_of(PANEL_ROWS) { row } else { row - PANEL_ROWS };
-        &self.matrix.bytes[self.matrix.shape.lane_offset(row)..]
+        &self.matrix.bytes[lane_offset(row, self.panel_bytes)..]
     }
 
     /// Fills `planes` with the planes of the inputs from `first_input` on, and repeats the last in the rest.
@@ -114,13 +134,12 @@ impl<'a> Job<'a> {
         inputs: Range<usize>,
         totals: &[[S::F32; V]],
     ) {
-        let (shape, planes) = (self.matrix.shape, self.inputs.form.planes);
+        let planes = self.inputs.form.planes;
         let mut scales = [s.splat(1.0); V];
         for v in 0..V {
             let row = row + v * S::LANES;
-            if shape.codec.is_rotated() && row < self.rows.end {
-                scales[v] =
-                    s.with_bits(s.load_bytes(&self.matrix.bytes[shape.row_scales_offset() + 4 * row..]));
+            if !self.row_scales.is_empty() && row < self.rows.end {
+                scales[v] = s.with_bits(s.load_bytes(&self.row_scales[4 * row..]));
             }
         }
         let columns = row.min(self.rows.end) - self.rows.start..self.rows.len();
