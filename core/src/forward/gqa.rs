@@ -28,16 +28,6 @@ impl<'s> Scratch<'s> {
     }
 }
 
-/// Fills `turns` with the cosines, then the sines, of `position · theta^(−i / pairs)`.
-pub(super) fn fill_turns(theta: f64, position: usize, turns: &mut [f32]) {
-    let (cosines, sines) = turns.split_at_mut(turns.len() / 2);
-    let (mut angle, ratio) = (position as f64, libm::pow(theta, -1.0 / cosines.len() as f64));
-    for (cosine, sine) in cosines.iter_mut().zip(sines) {
-        let (y, x) = libm::sincos(angle);
-        (*cosine, *sine, angle) = (x as f32, y as f32, angle * ratio);
-    }
-}
-
 pub(super) fn mix(
     pass: &mut Pass<'_, '_>,
     gqa: &Gqa,

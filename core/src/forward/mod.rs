@@ -12,6 +12,7 @@ mod kda;
 mod mla;
 mod mlp;
 mod pass;
+mod positions;
 mod products;
 mod residual;
 mod router;

@@ -2,13 +2,13 @@
 
 use core::ops::{ControlFlow, Range};
 
-use wastenot_simd::attention::{CacheShape, MAX_WIDTH};
-use wastenot_simd::{Grid, GridMut, Isa, activation, vector};
+use wastenot_simd::attention::CacheShape;
+use wastenot_simd::{Grid, GridMut, activation, vector};
 
 use super::Pass;
 use super::batch::split;
 use super::cache::{self, Cache, Sight};
-use super::gqa::fill_turns;
+use super::positions::{add_position, fill_turns, turn_heads};
 use crate::arena::Arena;
 use crate::config::Vision;
 use crate::layout::Vector;
@@ -112,43 +112,6 @@ pub(crate) fn encode_image<'w>(
     split(0..patches / 4, most).try_for_each(|cells| {
         s.project_cells(&mut pass, tower, image.columns, cells.clone(), out.take_rows(cells.len()))
     })
-}
-
-/// Adds the stored grid of positions, resampled bilinearly. Each axis is an index and the number wanted.
-fn add_position(
-    isa: Isa,
-    stored: &[f32],
-    grid: (usize, usize),
-    [y, x]: [(usize, usize); 2],
-    patch: &mut [f32],
-) {
-    let neighbours = |(index, wanted): (usize, usize), stored: usize| {
-        let at = ((index as f64 + 0.5) * stored as f64 / wanted as f64 - 0.5).max(0.0);
-        let (before, fraction) = (at as usize, at - libm::floor(at));
-        [(before, 1.0 - fraction), ((before + 1).min(stored - 1), fraction)]
-    };
-    for (row, row_share) in neighbours(y, grid.0) {
-        for (column, column_share) in neighbours(x, grid.1) {
-            let position = &stored[(row * grid.1 + column) * patch.len()..][..patch.len()];
-            vector::add_scaled(isa, patch, position, (row_share * column_share) as f32);
-        }
-    }
-}
-
-/// Turns channels `(4i, 4i+1)` by the column and `(4i+2, 4i+3)` by the row. The channels come out sorted by
-/// their remainder, which changes no score, since queries and keys are sorted alike.
-fn turn_heads(isa: Isa, heads: &mut [f32], turns: &[f32]) {
-    let (sorted, quarter) = (&mut [0.0; MAX_WIDTH][..turns.len()], turns.len() / 4);
-    for head in heads.chunks_mut(turns.len()) {
-        for (i, four) in head.as_chunks::<4>().0.iter().enumerate() {
-            (0..4).for_each(|remainder| sorted[remainder * quarter + i] = four[remainder]);
-        }
-        for (pairs, turns) in sorted.chunks_mut(2 * quarter).zip(turns.chunks(2 * quarter)) {
-            let ((first, second), (cosines, sines)) = (pairs.split_at_mut(quarter), turns.split_at(quarter));
-            vector::turn(isa, first, second, cosines, sines);
-        }
-        head.copy_from_slice(sorted);
-    }
 }
 
 impl Scratch<'_> {

@@ -1,7 +1,5 @@
 //! Times one draw from Kimi's 163,840 logits, beside the softmax that every draw but a greedy one needs.
 
-use std::time::Duration;
-
 use criterion::Criterion;
 use wastenot_core::{Candidate, Sampler, Sampling};
 use wastenot_simd::vector;
@@ -15,12 +13,7 @@ fn zipf(power: f32) -> Vec<f32> {
     logits
 }
 
-fn main() {
-    let mut criterion = Criterion::default()
-        .sample_size(10)
-        .warm_up_time(Duration::from_millis(100))
-        .measurement_time(Duration::from_millis(400))
-        .configure_from_args();
+pub fn time(criterion: &mut Criterion) {
     let (isa, plain) = (wastenot_io::isa::fastest(), Sampling { temperature: 1.0, ..Sampling::GREEDY });
     let settings = [
         ("greedy", Sampling::GREEDY),
@@ -31,7 +24,7 @@ fn main() {
     ];
     let (mut spoiled, mut scratch) = (Vec::new(), vec![Candidate::default(); VOCABULARY]);
     for (name, logits) in [("peaked", zipf(1.5)), ("flat", zipf(0.5))] {
-        let mut group = criterion.benchmark_group(name);
+        let mut group = criterion.benchmark_group(format!("sample/{name}"));
         group.bench_function("softmax alone", |bencher| {
             bencher.iter(|| {
                 spoiled.clone_from(&logits);
@@ -48,5 +41,4 @@ fn main() {
             });
         }
     }
-    criterion.final_summary();
 }

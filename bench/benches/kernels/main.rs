@@ -1,4 +1,6 @@
-//! Times the harness's cases at real shapes, on one thread and every vector instruction set.
+//! Times the harness's cases at real shapes, on one thread and every vector instruction set, and the sampler.
+
+mod sampling;
 
 use std::cell::LazyCell;
 use std::hint::black_box;
@@ -30,5 +32,6 @@ fn main() {
             });
         }
     }
+    sampling::time(&mut criterion);
     criterion.final_summary();
 }

@@ -1,0 +1,140 @@
+//! The decoder, from tokens to logits.
+
+mod feed_forward;
+mod scratch;
+
+use core::ops::Range;
+
+use wastenot_simd::vector;
+
+use super::batch::{Batch, rows_of, split, wanted_rows};
+use super::{Pass, gqa, kda, mla, positions};
+use crate::arena::Arena;
+use crate::config::Attention;
+use crate::layout::decoder::{Head, Layer, Mixer};
+use crate::{Error, IMAGE_ROW, Observer, Run, Sequence};
+pub(super) use scratch::scratch_bytes;
+use scratch::{Scratch, logit_rows};
+
+pub(crate) struct Decoder<'a, 'm> {
+    pass: Pass<'a, 'm>,
+    batch: Batch<'a, 'm>,
+    /// In the whole pass.
+    rows: usize,
+    s: Scratch<'a>,
+    /// Each step carves its own scratch from here.
+    pool: &'a mut [u8],
+    observer: &'a mut dyn Observer,
+}
+
+impl<'a, 'm> Decoder<'a, 'm> {
+    pub fn new(
+        pass: Pass<'a, 'm>,
+        sequences: &'a mut [Sequence<'m>],
+        runs: &'a [Run<'a>],
+        scratch: &'a mut [u8],
+        observer: &'a mut dyn Observer,
+    ) -> Self {
+        let (rows, mut arena) = (runs.iter().map(|run| run.tokens.len()).sum(), Arena::over(scratch));
+        let s = Scratch::carve(&mut arena, pass.plan, rows);
+        Self {
+            pass,
+            batch: Batch { runs, sequences, rows: 0..0 },
+            rows,
+            s,
+            pool: arena.into_rest(),
+            observer,
+        }
+    }
+
+    pub fn run<'w>(mut self, layers: impl Iterator<Item = &'w Layer>, head: &Head) -> Result<(), Error> {
+        let config = self.pass.config;
+        self.pass.weights.load_vectors(0..config.layers + 1)?;
+        self.embed()?;
+        for (index, layer) in layers.enumerate() {
+            self.guess_experts(index, layer)?;
+            for rows in self.batches(0..self.rows) {
+                self.mix(index, layer, rows)?;
+            }
+            // Nothing but the head reads what the last feed-forward part adds.
+            let is_last = index + 1 == config.layers;
+            let first = if is_last { wanted_rows(self.batch.runs).next().unwrap_or(self.rows) } else { 0 };
+            self.feed_forward(index, layer, first..self.rows)?;
+            if self.observer.layer_done(index, self.s.residual.sums(0..self.rows).view()).is_break() {
+                return Err(Error::Cancelled);
+            }
+        }
+        self.logits(head)
+    }
+
+    fn batches(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        split(rows, self.pass.plan.sizes.batch_rows())
+    }
+
+    fn embed(&mut self) -> Result<(), Error> {
+        let (isa, config) = (self.pass.isa, self.pass.config);
+        for (run, rows) in rows_of(self.batch.runs) {
+            self.pass.weights.embed(run.tokens, self.s.residual.sums(rows.clone()).into_rows())?;
+            let mut images = run.image_rows.chunks(config.hidden);
+            for (row, &token) in self.s.residual.sums(rows.clone()).into_rows().zip(run.tokens) {
+                match token {
+                    IMAGE_ROW => row.copy_from_slice(images.next().expect("image rows were counted")),
+                    _ => vector::scale(isa, row, config.embedding_scale),
+                }
+            }
+            if let Attention::Grouped(gqa) = config.attention {
+                let start = self.batch.sequences[run.sequence].len;
+                let turns = self.s.turns.part(rows, 0..gqa.head_width);
+                self.pass
+                    .each_row(turns, |row, turns| positions::fill_turns(gqa.rope_theta, start + row, turns));
+            }
+        }
+        Ok(())
+    }
+
+    /// `x += Mixer(input)`, for one batch.
+    fn mix(&mut self, index: usize, layer: &Layer, rows: Range<usize>) -> Result<(), Error> {
+        let Self { pass, batch, s, .. } = self;
+        let (config, arena) = (pass.config, &mut Arena::over(self.pool));
+        let [mut input, mut output] =
+            [&mut s.input, &mut s.output].map(|grid| grid.part(0..rows.len(), 0..config.hidden));
+        s.residual.read(pass, &layer.mixer_entry, index, rows.clone(), input.reborrow());
+        s.residual.begin_layer(pass, index, rows.clone());
+        batch.rows = rows.clone();
+        let (input, out) = (input.view(), output.reborrow());
+        match (&layer.mixer, &config.kda, &config.attention) {
+            (Mixer::Kda(weights), Some(kda), _) => kda::mix(pass, kda, weights, batch, input, out, arena)?,
+            (Mixer::Mla(weights), _, Attention::Latent(mla)) => {
+                mla::mix(pass, mla, weights, batch, input, out, arena)?
+            }
+            (Mixer::Gqa(weights), _, Attention::Grouped(gqa)) => {
+                let turns = s.turns.view().part(rows.clone(), 0..gqa.head_width);
+                gqa::mix(pass, gqa, weights, batch, (input, turns), out, arena)?;
+            }
+            _ => unreachable!("the layers were laid out from this config"),
+        }
+        pass.add(s.residual.sums(rows), output.view(), config.residual_scale);
+        Ok(())
+    }
+
+    /// The head, for the rows that want it.
+    fn logits(&mut self, head: &Head) -> Result<(), Error> {
+        let Self { pass, batch, s, .. } = self;
+        let (isa, config, runs) = (pass.isa, pass.config, batch.runs);
+        for some in split(0..wanted_rows(runs).count(), logit_rows(pass.plan)) {
+            let rows = || wanted_rows(runs).skip(some.start).take(some.len());
+            let mut input = s.input.part(0..some.len(), 0..config.hidden);
+            s.residual.read(pass, &head.entry, config.layers, rows(), input.reborrow());
+            input.reborrow().into_rows().for_each(|row| vector::scale(isa, row, config.logit_scale));
+            let mut logits = Arena::over(self.pool).grid(some.len(), config.vocabulary);
+            pass.project(input.view(), &head.matrix, logits.reborrow())?;
+            for (row, logits) in rows().zip(logits.into_rows()) {
+                if !vector::all_finite(isa, logits) {
+                    return Err(Error::NotFinite);
+                }
+                self.observer.logits(batch.place(row), logits);
+            }
+        }
+        Ok(())
+    }
+}
