@@ -34,6 +34,13 @@ class City(pydantic.BaseModel):
     is_capital: bool
 
 
+class StockPrice(pydantic.BaseModel):
+    """Get the price of a stock"""
+
+    ticker: str
+    currency: Literal["USD", "EUR"]
+
+
 class Granite(unittest.TestCase):
     def setUp(self) -> None:
         key = os.environ.get("WASTENOT_API_KEY", "unused")
@@ -64,7 +71,6 @@ class Granite(unittest.TestCase):
         self.assertEqual(last.usage.total_tokens, whole.usage.total_tokens)
 
     def test_tool_call_and_its_result(self) -> None:
-        # Granite is told of its tools only if there is no system message.
         question: ChatCompletionMessageParam = {"role": "user", "content": "What is the weather in Paris?"}
         for choice in ("auto", "required"):
             with self.chat.stream(
@@ -90,6 +96,16 @@ class Granite(unittest.TestCase):
         self.assertIn("23", second.choices[0].message.content or "")
         assert second.usage and second.usage.prompt_tokens_details
         self.assertGreater(second.usage.prompt_tokens_details.cached_tokens or 0, 100)
+
+    def test_strict_tools_under_a_system_message(self) -> None:
+        messages: list[ChatCompletionMessageParam] = [
+            {"role": "system", "content": "You are a helpful assistant."},
+            {"role": "user", "content": "How much is IBM's stock, in euros?"},
+        ]
+        tools = [openai.pydantic_function_tool(City), openai.pydantic_function_tool(StockPrice)]
+        reply = self.chat.parse(model=self.model, messages=messages, tools=tools, max_tokens=80)
+        [call] = reply.choices[0].message.tool_calls or []
+        self.assertEqual(call.function.parsed_arguments, StockPrice(ticker="IBM", currency="EUR"))
 
     def test_json_schema(self) -> None:
         question: ChatCompletionMessageParam = {"role": "user", "content": "Describe Rome as JSON."}

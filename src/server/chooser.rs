@@ -6,7 +6,7 @@ use wastenot_core::{Candidate, Sampler, Sampling};
 use wastenot_simd::Isa;
 
 use super::error::ApiError;
-use super::grammar::{CallList, Constraint, Grammars, Schema};
+use super::grammar::{Constraint, Grammar, Grammars};
 use crate::log_sum_exp;
 use crate::text::Channel;
 
@@ -22,9 +22,7 @@ pub(super) struct Rules {
     /// Scales the logit of each token of the prompt or the reply, away from being drawn.
     pub repetition_penalty: f32,
     pub first: Option<u32>,
-    pub banned: Option<u32>,
-    pub schema: Option<Schema>,
-    pub calls: Option<CallList>,
+    pub grammar: Option<Grammar>,
     /// How many alternatives come with each token's log-probability, if that is wanted.
     pub top_logprobs: Option<usize>,
 }
@@ -91,21 +89,15 @@ impl Chooser {
         let logits = scratch.logits.as_mut_slice();
         logits.copy_from_slice(model_logits);
         self.adjust(rules, logits);
-        if let Some(schema) = rules.schema.take() {
-            self.constraint = Some(Constraint::new(grammars, &schema)?);
+        if let Some(grammar) = rules.grammar.take() {
+            self.constraint = Some(Constraint::new(grammars, grammar)?);
         }
         if let Some(constraint) = &mut self.constraint {
-            constraint.restrict(grammars, channel, logits)?;
-        }
-        if let Some(calls) = &mut rules.calls {
-            calls.restrict(grammars, channel, logits)?;
+            constraint.restrict(grammars, logits)?;
         }
         let id = rules.first.take().unwrap_or_else(|| self.sampler.sample(logits, &mut scratch.candidates));
         if let Some(constraint) = &mut self.constraint {
-            constraint.accept(grammars, channel, id)?;
-        }
-        if let Some(calls) = &mut rules.calls {
-            calls.accept(grammars, id)?;
+            constraint.accept(grammars, id)?;
         }
         *self.counts.entry(id).or_default() += 1;
         let count = rules.top_logprobs.filter(|_| channel == Channel::Content && grammars.is_text(id));
@@ -124,8 +116,7 @@ impl Chooser {
                 *logit -= rules.presence_penalty + rules.frequency_penalty * count as f32;
             }
         }
-        let ban = rules.banned.map(|id| (id, f32::NEG_INFINITY));
-        for &(id, bias) in rules.bias.iter().chain(&ban) {
+        for &(id, bias) in &rules.bias {
             logits[id as usize] += bias;
         }
     }

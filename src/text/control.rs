@@ -1,4 +1,5 @@
-//! The control tokens that more than one module needs, by spelling: their ids differ between vocabularies.
+//! The markup that more than one module needs. Control tokens go by spelling: their ids differ between
+//! vocabularies.
 
 pub const K3_OPEN: &str = "<|open|>";
 pub const K3_CLOSE: &str = "<|close|>";
@@ -14,3 +15,11 @@ pub const ARGUMENTS_BEGIN: &str = "<|tool_call_argument_begin|>";
 pub const CALL_END: &str = "<|tool_call_end|>";
 
 pub const GRANITE_CALLS: &str = "<|tool_call|>";
+/// Granite 3.1 is told to use the control token, but writes this in ordinary tokens. It counts only at
+/// the very start of a reply that may call tools, so that a reply can still quote it.
+pub const GRANITE_PLAIN_OPENER: &str = "<tool_call>";
+
+/// A value as it stands between the quotes of an attribute.
+pub fn k3_attribute(value: &str) -> String {
+    value.replace('&', "&amp;").replace('"', "&quot;")
+}

@@ -36,6 +36,26 @@ impl Conversation {
         self.messages.iter().flat_map(Message::image_urls)
     }
 
+    /// The file in each of [`Self::image_urls`], which must be `data:` URLs.
+    #[cfg(any(feature = "images", feature = "server"))]
+    pub fn inline_images(&self) -> Result<Vec<std::sync::Arc<[u8]>>, Error> {
+        let files = self.image_urls().map(|url| {
+            let url = data_url::DataUrl::process(url).map_err(|_| {
+                Error::Request("only data: URLs are read; nothing is fetched or opened".into())
+            })?;
+            let (file, _) = url
+                .decode_to_vec()
+                .map_err(|error| Error::Request(format!("a data: URL is damaged: {error}")))?;
+            Ok(file.into())
+        });
+        files.collect()
+    }
+
+    /// Whether there are tools, and calls are not forbidden.
+    pub(super) fn may_call(&self) -> bool {
+        !self.tools.is_empty() && self.tool_choice != ToolChoice::None
+    }
+
     /// The tools that the model is shown: all, or the one that `tool_choice` names.
     pub(crate) fn declared_tools(&self) -> Result<&[Value], Error> {
         let ToolChoice::Function(name) = &self.tool_choice else { return Ok(&self.tools) };
@@ -250,6 +270,10 @@ impl TryFrom<Value> for ResponseFormat {
         let wrapper = &value["json_schema"];
         match value["type"].as_str() {
             Some("text") => Ok(Self::Text),
+            // llama.cpp's clients give a schema this way.
+            Some("json_object") if value["schema"].is_object() => {
+                Ok(Self::JsonSchema(value["schema"].clone()))
+            }
             Some("json_object") => Ok(Self::JsonObject),
             Some("json_schema") if wrapper.is_object() => Ok(Self::JsonSchema(
                 wrapper.get("schema").or(wrapper.get("json_schema")).unwrap_or(wrapper).clone(),

@@ -17,6 +17,8 @@ pub use conversation::{
 };
 pub use error::Error;
 pub use files::{FILE_NAMES, Files, folder};
+#[cfg(feature = "server")]
+pub(crate) use format::Family;
 pub use format::{ChatFormat, DefaultSampling, ImagePad, Prompt};
 pub use reply::{Channel, Event, FinishReason, Reply, ReplyParser};
 pub use tokenizer::Tokenizer;

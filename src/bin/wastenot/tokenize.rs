@@ -4,7 +4,6 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
 use wastenot::text::{self, ChatFormat, Conversation, Files, Tokenizer};
 use wastenot::{Options, image};
@@ -94,14 +93,9 @@ pub fn encode(arguments: EncodeArguments) -> Result<()> {
 fn render(request: &Path, files: Files) -> Result<Vec<u32>> {
     let conversation: Conversation =
         serde_json::from_str(&read_text(request)?).with_context(|| request.display().to_string())?;
-    let sizes: Vec<_> = conversation.image_urls().map(image_size).collect::<Result<_>>()?;
+    let images = conversation.inline_images()?;
+    let sizes: Vec<_> = images.iter().map(|file| image::source_size(file)).collect::<Result<_, _>>()?;
     Ok(ChatFormat::load(files)?.render(&conversation, &sizes)?.ids)
-}
-
-fn image_size(url: &str) -> Result<(u32, u32)> {
-    let data = url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,"));
-    let file = BASE64_STANDARD.decode(data.context("an image must be a data: URL in base64")?.1)?;
-    Ok(image::source_size(&file)?)
 }
 
 pub fn decode(arguments: DecodeArguments) -> Result<()> {

@@ -1,37 +1,31 @@
-//! Constrained sampling. llguidance says which text may come next; [`content`] and [`calls`] say where in a
-//! reply that applies, and where the reply may turn or end.
+//! Constrained sampling. What a request demands ([`demands`]) is written as one grammar of the whole reply,
+//! control tokens included ([`reply`]), and llguidance says which tokens may come next.
 
-mod calls;
-mod content;
+mod demands;
+mod k3;
+mod reply;
+mod schema;
 
+use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::{Value, json};
 
 use super::error::ApiError;
-use crate::text::control::{K3_CLOSE, K3_OPEN, K3_SEP};
-use crate::text::{ChatFormat, ResponseFormat, Tokenizer};
-pub(super) use calls::CallList;
-pub(super) use content::Constraint;
+use crate::text::{ChatFormat, Family, Tokenizer};
+pub(super) use demands::Demands;
 
 /// The tries of the vocabulary, while they are built.
 const TOKEN_BYTES: usize = 400;
 const LEXER_STATES: usize = 16_000;
 const GRAMMAR_SYMBOLS: usize = 50_000;
-const MAX_VALUES: usize = 4096;
 /// A matcher at those limits.
 const MATCHER_BYTES: usize = 32 << 20;
-/// llguidance follows `$ref` by recursion, so a chain of them is nesting too. It is no deeper than the number
-/// of objects and lists that have a `$ref` somewhere inside.
-const MAX_REFERRING: usize = 1024;
-/// Several times what that depth takes in an unoptimised build. Only what is touched takes memory.
+/// Several times what the deepest schema takes in an unoptimised build. Only what is touched takes memory.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
-/// Unbounded white space is where a model that would rather not write JSON stays for ever.
-const WHITE_SPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
 
 /// For the tries, a matcher for each sequence, and one for the request that is being checked.
 pub(super) fn reserved_bytes(vocabulary: usize, sequences: usize) -> usize {
@@ -39,69 +33,29 @@ pub(super) fn reserved_bytes(vocabulary: usize, sequences: usize) -> usize {
 }
 
 /// What a reply must fit. It waits in the queue as text, which is small.
-pub(super) struct Schema {
-    json: String,
-    /// Whether calls may take the content's place.
-    may_call: bool,
-}
-
-impl Schema {
-    pub fn new(format: ResponseFormat, may_call: bool) -> Result<Option<Self>, ApiError> {
-        let schema = match format {
-            ResponseFormat::Text => return Ok(None),
-            ResponseFormat::JsonObject => json!({"type": "object"}),
-            ResponseFormat::JsonSchema(schema @ Value::Object(_)) => schema,
-            ResponseFormat::JsonSchema(_) => return Err(unusable("the schema is not an object")),
-        };
-        let (values, referring) = measure(&schema);
-        if values > MAX_VALUES || referring > MAX_REFERRING {
-            return Err(unusable(format_args!(
-                "the schema has {values} JSON values, and {referring} lead to a $ref; the limits are {MAX_VALUES} and {MAX_REFERRING}"
-            )));
-        }
-        Ok(Some(Self { json: to_text(schema), may_call }))
-    }
-}
-
-/// An object schema, with our options in place of any that it has.
-fn to_text(mut schema: Value) -> String {
-    schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE});
-    schema.to_string()
-}
-
-/// The values in a tree, and those of them that have a `$ref` somewhere inside.
-fn measure(value: &Value) -> (usize, usize) {
-    let members = value.as_object().into_iter().flat_map(|members| members.values());
-    let parts = value.as_array().into_iter().flatten().chain(members).map(measure);
-    let (values, referring) = parts.fold((1, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
-    (values, referring + usize::from(referring > 0 || value.get("$ref").is_some()))
-}
-
-fn unusable(problem: impl std::fmt::Display) -> ApiError {
-    ApiError::in_field("response_format", problem)
+pub(super) struct Grammar {
+    lark: String,
+    /// The field that an error names.
+    field: String,
 }
 
 /// What all constraints on one model share.
 pub(super) struct Grammars {
     tokenizer: Arc<Tokenizer>,
+    family: Family,
     vocabulary: usize,
     stop_ids: Vec<u32>,
-    calls_opener: Option<u32>,
-    /// K3's tokens that start an opening tag, start a closing tag, and end either.
-    tag_ids: [Option<u32>; 3],
     /// Built for the first request that needs it.
     factory: OnceLock<Result<ParserFactory, String>>,
 }
 
 impl Grammars {
     pub fn new(format: &ChatFormat, vocabulary: usize) -> Self {
-        let tokenizer = format.tokenizer().clone();
         Self {
+            tokenizer: format.tokenizer().clone(),
+            family: format.family(),
             vocabulary,
-            stop_ids: format.stop_ids().to_vec(),
-            calls_opener: format.calls_opener(),
-            tag_ids: [K3_OPEN, K3_CLOSE, K3_SEP].map(|spelling| tokenizer.control_id(spelling)),
-            tokenizer,
+            stop_ids: format.stop_ids().iter().copied().filter(|&id| (id as usize) < vocabulary).collect(),
             factory: OnceLock::new(),
         }
     }
@@ -110,9 +64,29 @@ impl Grammars {
         !self.tokenizer.is_control(id) && !self.stop_ids.contains(&id)
     }
 
+    /// A grammar that is known to compile, or `None` if the reply is free.
+    pub fn enforcing(&self, demands: &Demands) -> Result<Option<Grammar>, ApiError> {
+        let Some(field) = demands.field(self.family) else { return Ok(None) };
+        let grammar = Grammar { lark: reply::write(self, demands)?, field: field.into() };
+        let Err(error) = self.compile(&grammar) else { return Ok(Some(grammar)) };
+        // The compiler does not say which schema it failed on.
+        for schema in demands.schemas() {
+            self.compile(&Grammar {
+                lark: format!("start: {}", schema.lark()),
+                field: schema.field.clone(),
+            })?;
+        }
+        Err(error)
+    }
+
+    /// One token more than the model has. It stands for all the stop tokens.
+    fn end_id(&self) -> u32 {
+        self.vocabulary as u32
+    }
+
     fn build_factory(&self) -> Result<ParserFactory, String> {
-        // One more token stands for the end, which is ours to allow. Empty tokens never match.
-        let end = self.vocabulary as u32;
+        // An empty token matches only where a grammar names its id.
+        let end = self.end_id();
         let text = |id| if self.is_text(id) { self.tokenizer.token_bytes(id).to_vec() } else { Vec::new() };
         let words: Vec<_> = (0..end).map(text).chain([b"\xFF<end>".to_vec()]).collect();
         let tokens: TokEnv =
@@ -125,32 +99,62 @@ impl Grammars {
         Ok(factory)
     }
 
-    fn matcher(&self, schema: &str) -> Result<Matcher, ApiError> {
+    fn compile(&self, Grammar { lark, field }: &Grammar) -> Result<Matcher, ApiError> {
         let factory =
             self.factory.get_or_init(|| self.build_factory()).as_ref().map_err(ApiError::internal)?;
-        let grammar = TopLevelGrammar::from_json_schema(serde_json::from_str(schema).map_err(unusable)?);
-        let compile =
-            || factory.create_parser(grammar).map(|parser| Matcher::new(Ok(parser))).map_err(unusable);
-        thread::scope(|scope| {
+        let compile = || factory.create_parser(TopLevelGrammar::from_lark(lark.clone()));
+        let parser = thread::scope(|scope| {
             let compiler =
                 thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
-            compiler.map_err(ApiError::internal)?.join().map_err(|_| unusable("it could not be compiled"))?
-        })
+            let compiled = compiler.map_err(ApiError::internal)?.join();
+            compiled.map_err(|_| ApiError::in_field(field, "it could not be compiled"))
+        })?;
+        Ok(Matcher::new(Ok(parser.map_err(|error| refusal(field, error))?)))
     }
 }
 
-/// Bans all tokens but the text that `matcher` takes next, and `others`.
-fn allow_only(matcher: Option<&mut Matcher>, others: &[u32], logits: &mut [f32]) -> Result<(), ApiError> {
-    let matcher = matcher.filter(|matcher| !matcher.is_stopped());
-    let text = matcher.map(Matcher::compute_mask).transpose().map_err(unusable)?;
-    for (id, logit) in (0..).zip(logits.iter_mut()) {
-        if !text.as_ref().is_some_and(|text| text.is_allowed(id)) && !others.contains(&id) {
-            *logit = f32::NEG_INFINITY;
+/// One of llguidance's errors, less its place in our grammar and its quotation of it, which no client has seen.
+fn refusal(field: &str, error: impl Display) -> ApiError {
+    let message = error.to_string();
+    let line = message.lines().next().unwrap_or_default();
+    let placed = line.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
+    ApiError::in_field(field, placed.map_or(line, |(_, problem)| problem))
+}
+
+/// Keeps one reply within its grammar.
+pub(super) struct Constraint {
+    matcher: Matcher,
+    field: String,
+}
+
+impl Constraint {
+    pub fn new(grammars: &Grammars, grammar: Grammar) -> Result<Self, ApiError> {
+        Ok(Self { matcher: grammars.compile(&grammar)?, field: grammar.field })
+    }
+
+    /// Bans the tokens that may not come next.
+    pub fn restrict(&mut self, grammars: &Grammars, logits: &mut [f32]) -> Result<(), ApiError> {
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(|error| refusal(&self.field, error))?;
+        if allowed.is_allowed(grammars.end_id()) {
+            grammars.stop_ids.iter().for_each(|&id| allowed.allow_token(id));
+        }
+        allowed.iter_unset_entries(|id| {
+            if let Some(logit) = logits.get_mut(id) {
+                *logit = f32::NEG_INFINITY;
+            }
+        });
+        if logits.iter().any(|logit| logit.is_finite()) {
+            Ok(())
+        } else {
+            Err(ApiError::in_field(&self.field, "no token fits it"))
         }
     }
-    if logits.iter().any(|logit| logit.is_finite()) {
-        Ok(())
-    } else {
-        Err(unusable("no token fits the schema"))
+
+    /// Takes note of the token that was drawn.
+    pub fn accept(&mut self, grammars: &Grammars, id: u32) -> Result<(), ApiError> {
+        if grammars.stop_ids.contains(&id) {
+            return Ok(());
+        }
+        self.matcher.consume_token(id).map_err(|error| refusal(&self.field, error))
     }
 }

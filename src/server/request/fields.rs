@@ -144,9 +144,7 @@ impl Fields {
                 0.01..=100.0,
             )?,
             first: None,
-            banned: None,
-            schema: None,
-            calls: None,
+            grammar: None,
             top_logprobs: self.top_logprobs(endpoint)?,
         })
     }

@@ -3,17 +3,14 @@
 mod fields;
 mod json;
 
-use std::sync::Arc;
-
-use data_url::DataUrl;
 use serde_json::Value;
 
 use super::Shared;
 use super::error::ApiError;
-use super::grammar::{CallList, Constraint, Schema};
+use super::grammar::Demands;
 use super::job::Task;
 use super::scope::Scope;
-use crate::text::{ChatFormat, Conversation, ReplyParser, Thinking, ToolChoice};
+use crate::text::{ChatFormat, Conversation, ReplyParser, Thinking};
 use crate::{Error, Input};
 use fields::Fields;
 
@@ -53,20 +50,12 @@ pub(super) fn prepare(
         _ => Ok(()),
     };
 
-    let (input, parser, response_format, may_call) = if endpoint == Endpoint::Chat {
+    let is_single_call = fields.parallel_tool_calls == Some(false);
+    let (input, parser, demands) = if endpoint == Endpoint::Chat {
         let mut conversation: Conversation = json::typed(request)?;
         check_text(conversation.image_urls().map(str::len).sum())?;
         let (input, parser) = render(shared, format, &mut conversation)?;
-        let may_call = !conversation.tools.is_empty() && conversation.tool_choice != ToolChoice::None;
-        let tools = conversation.declared_tools().map_err(Error::from)?;
-        rules.calls = CallList::new(&shared.grammars, tools).filter(|_| may_call);
-        let opener = format.calls_opener().filter(|&id| (id as usize) < limits.vocabulary);
-        match conversation.tool_choice {
-            ToolChoice::Auto => {}
-            ToolChoice::None => rules.banned = opener,
-            ToolChoice::Required | ToolChoice::Function(_) => rules.first = opener,
-        }
-        (input, parser, conversation.response_format, may_call)
+        (input, parser, Demands::of_chat(conversation, format.family(), is_single_call)?)
     } else {
         check_text(0)?;
         let response_format = match &request["response_format"] {
@@ -75,17 +64,16 @@ pub(super) fn prepare(
                 format.clone().try_into().map_err(|problem| ApiError::in_field("response_format", problem))?
             }
         };
-        (raw_prompt(shared, &request["prompt"])?, format.raw_parser(), response_format, false)
+        (raw_prompt(shared, &request["prompt"])?, format.raw_parser(), Demands::of_text(response_format)?)
     };
 
     let (tokens, context) = (input.len(), limits.context);
     if tokens > context {
         return Err(Error::Engine(wastenot_core::Error::ContextFull { tokens, context }).into());
     }
-    rules.schema = Schema::new(response_format, may_call)?;
-    if let Some(schema) = &rules.schema {
-        Constraint::new(&shared.grammars, schema)?;
-    }
+    rules.grammar = shared.grammars.enforcing(&demands)?;
+    rules.first =
+        format.calls_opener().filter(|&id| demands.must_call() && (id as usize) < limits.vocabulary);
     // The last token is drawn but never computed, so it needs no position.
     let max_tokens =
         fields.max_tokens()?.or(shared.settings.max_tokens).unwrap_or(usize::MAX).min(context - tokens + 1);
@@ -98,8 +86,7 @@ pub(super) fn prepare(
             .is_some_and(|options| options.include_usage == Some(true)),
         has_logprobs: rules.top_logprobs.is_some(),
     };
-    let (parser, is_single_call) =
-        (parser.with_stop_strings(fields.stop()?), fields.parallel_tool_calls == Some(false));
+    let parser = parser.with_stop_strings(fields.stop()?);
     Ok((Task { input, scope, rules, parser, max_tokens, is_single_call }, delivery))
 }
 
@@ -112,12 +99,9 @@ fn render(
     if conversation.thinking == Thinking::Unspecified && !shared.settings.thinking {
         conversation.thinking = Thinking::Off;
     }
-    let has_tools =
-        !conversation.tools.is_empty() || conversation.messages.iter().any(|turn| !turn.tools.is_empty());
+    format.remind_of_tools(conversation);
     let images = conversation.image_urls().count();
-    if conversation.tool_choice == ToolChoice::Required && !has_tools {
-        return Err(ApiError::in_field("tool_choice", "a call is required, but there are no tools"));
-    } else if images > 0 && !shared.limits.takes_images() {
+    if images > 0 && !shared.limits.takes_images() {
         return Err(ApiError::in_field(
             "messages",
             "images need a model that can see, and a server started with --vision",
@@ -128,15 +112,8 @@ fn render(
             format_args!("{images} images; the limit is {MAX_IMAGES}"),
         ));
     }
-    let files: Vec<_> = conversation.image_urls().map(image_file).collect::<Result<_, _>>()?;
+    let files = conversation.inline_images().map_err(|error| ApiError::in_field("image_url", error))?;
     Ok((shared.prompter.render(conversation, &files)?, format.reply_parser(conversation)))
-}
-
-fn image_file(url: &str) -> Result<Arc<[u8]>, ApiError> {
-    let url = DataUrl::process(url).map_err(|_| {
-        ApiError::in_field("image_url", "only data: URLs are read; nothing is fetched or opened")
-    })?;
-    Ok(url.decode_to_vec().map_err(|error| ApiError::in_field("image_url", error))?.0.into())
 }
 
 /// A string or a list of token ids, or a list of one of those.

@@ -4,6 +4,7 @@
 mod access;
 mod api;
 mod client;
+mod demands;
 mod replies;
 mod scheduling;
 mod scopes;

@@ -89,21 +89,11 @@ fn thinking_follows_the_request_and_then_the_server() {
 }
 
 #[test]
-fn tool_choice_forces_or_bans_a_call() {
+fn kimi_linears_own_call_ids_reach_the_client() {
     let served = Tiny::new("kimi-linear").serve(Settings::default());
-    let call = "<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{}<|tool_call_end|><|im_end|>";
-    let choosing = |choice| with(with_tools(ask("Hi")), json!({"tool_choice": choice}));
-    served.script(&format!("x{call}"));
-    assert_eq!(reply(&served, &choosing(json!("auto"))).content, "x");
-    for choice in [json!("required"), json!({"type": "function", "function": {"name": "f"}})] {
-        let forced = reply(&served, &choosing(choice));
-        assert_eq!((&*forced.content, arguments(&forced)), ("", vec!["{}"]));
-    }
-    assert!(served.client.chat(&choosing(json!("auto"))).body.contains("\"id\":\"functions.f:0\""));
-
-    served.script("<|tool_calls_section_begin|>x<|im_end|>");
-    assert_eq!(reply(&served, &choosing(json!("auto"))).content, "");
-    assert!(reply(&served, &choosing(json!("none"))).content.ends_with('x'));
+    served
+        .script("<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{}<|tool_call_end|><|im_end|>");
+    assert!(served.client.chat(&with_tools(ask("Hi"))).body.contains("\"id\":\"functions.f:0\""));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::value::RawValue;
 
 use super::PromptBuilder;
-use crate::text::control::{K3_CLOSE, K3_END, K3_OPEN, K3_SEP};
+use crate::text::control::{K3_CLOSE, K3_END, K3_OPEN, K3_SEP, k3_attribute};
 use crate::text::json::{Members, canonical};
 use crate::text::{Conversation, Error, Message, Part, ResponseFormat, Role, Thinking, ToolCall, ToolChoice};
 
@@ -255,9 +255,7 @@ impl Writer<'_, '_> {
         self.prompt.control(K3_OPEN)?;
         self.prompt.piece(name);
         for (key, value) in attributes {
-            for piece in
-                [&format!(" {key}"), "=\"", &value.replace('&', "&amp;").replace('"', "&quot;"), "\""]
-            {
+            for piece in [&format!(" {key}"), "=\"", &k3_attribute(value), "\""] {
                 self.prompt.piece(piece);
             }
         }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::files::{CONFIG, GENERATION_CONFIG, read_json};
 use super::reply::{self, ReplyParser};
-use super::{Conversation, Error, Files, Thinking, Tokenizer, ToolChoice, control};
+use super::{Conversation, Error, Files, Part, Role, Thinking, Tokenizer, control};
 use prompt::PromptBuilder;
 pub use prompt::{ImagePad, Prompt};
 use template::Template;
@@ -29,7 +29,7 @@ pub struct DefaultSampling {
 
 /// Told apart by their control tokens, which every kind of model folder has.
 #[derive(Clone, Copy, PartialEq)]
-enum Family {
+pub(crate) enum Family {
     K3,
     KimiLinear,
     Granite,
@@ -73,6 +73,11 @@ impl ChatFormat {
         &self.tokenizer
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn family(&self) -> Family {
+        self.family
+    }
+
     /// The tokens that end a reply, ascending.
     pub fn stop_ids(&self) -> &[u32] {
         &self.stop_ids
@@ -90,6 +95,23 @@ impl ChatFormat {
             Family::K3 => None,
             Family::KimiLinear => self.tokenizer.control_id(control::CALLS_BEGIN),
             Family::Granite => self.tokenizer.control_id(control::GRANITE_CALLS),
+        }
+    }
+
+    /// Granite's template says how to call tools only in a system message of its own, and without being told
+    /// the model often writes its calls as content. This tells it in the conversation's system message.
+    ///
+    /// It changes no other model's conversation. Call it once, before [`Self::render`].
+    pub fn remind_of_tools(&self, conversation: &mut Conversation) {
+        if self.family == Family::Granite
+            && conversation.may_call()
+            && let Some(system) = conversation.messages.first_mut().filter(|first| first.role == Role::System)
+        {
+            system.content.push(Part::text(format!(
+                "\n\nYou have access to the following tools. When a tool is needed to answer the user, respond \
+                 with {} followed by a JSON list of the tools used.",
+                control::GRANITE_PLAIN_OPENER
+            )));
         }
     }
 
@@ -120,9 +142,7 @@ impl ChatFormat {
         self.parser(match self.family {
             Family::K3 => Box::new(reply::K3::new(conversation.thinking != Thinking::Off)),
             Family::KimiLinear => Box::new(reply::KimiLinear::default()),
-            Family::Granite => Box::new(reply::Granite::new(
-                !conversation.tools.is_empty() && conversation.tool_choice != ToolChoice::None,
-            )),
+            Family::Granite => Box::new(reply::Granite::new(conversation.may_call())),
         })
     }
 

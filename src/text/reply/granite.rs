@@ -5,11 +5,7 @@ use serde_json::value::RawValue;
 
 use super::{Channel, Dialect, Event};
 use crate::text::ToolCall;
-use crate::text::control::GRANITE_CALLS;
-
-/// Granite 3.1 is told to use the control token, but writes this in ordinary tokens. It counts only at
-/// the very start of a reply that may call tools, so that a reply can still quote it.
-const PLAIN_OPENER: &str = "<tool_call>";
+use crate::text::control::{GRANITE_CALLS, GRANITE_PLAIN_OPENER};
 
 pub(in crate::text) enum Granite {
     /// All text so far, which may yet become the plain opener.
@@ -34,7 +30,7 @@ impl Granite {
     fn leave_start(&mut self) -> Option<Event> {
         let Self::Start(held) = self else { return None };
         let held = std::mem::take(held);
-        if held.starts_with(PLAIN_OPENER) {
+        if held.starts_with(GRANITE_PLAIN_OPENER) {
             *self = Self::Calls(held);
             return None;
         }
@@ -48,7 +44,8 @@ impl Dialect for Granite {
         match self {
             Self::Start(held) => {
                 held.push_str(&text);
-                if held.len() < PLAIN_OPENER.len() && PLAIN_OPENER.starts_with(held.as_str()) {
+                if held.len() < GRANITE_PLAIN_OPENER.len() && GRANITE_PLAIN_OPENER.starts_with(held.as_str())
+                {
                     return None;
                 }
                 self.leave_start()
@@ -77,7 +74,7 @@ impl Dialect for Granite {
     fn end(&mut self, cut_short: bool, events: &mut Vec<Event>) {
         events.extend(self.leave_start());
         let Self::Calls(text) = self else { return };
-        let mut rest = text.strip_prefix(PLAIN_OPENER).unwrap_or(text);
+        let mut rest = text.strip_prefix(GRANITE_PLAIN_OPENER).unwrap_or(text);
         loop {
             rest = rest.trim_start_matches(|c: char| c.is_whitespace() || matches!(c, '[' | ',' | ']' | '}'));
             let mut stream = serde_json::Deserializer::from_str(rest).into_iter::<Call>();

@@ -123,4 +123,11 @@ impl Dialect for K3 {
     fn channel(&self) -> Channel {
         if self.unfinished_tag.is_some() { Channel::Markup } else { self.element_channel() }
     }
+
+    /// A model that stops by itself has said all that it meant to, so a call that it left open is whole.
+    fn end(&mut self, cut_short: bool, events: &mut Vec<Event>) {
+        if !cut_short {
+            self.close("call", events);
+        }
+    }
 }

@@ -16,6 +16,15 @@ pub(in crate::text) enum KimiLinear {
     },
 }
 
+impl KimiLinear {
+    /// The call that the model has moved on from, whether or not it wrote the token that ends one.
+    fn into_call(self) -> Option<Event> {
+        let Self::Arguments { id, arguments } = self else { return None };
+        let id = id.trim();
+        Some(Event::ToolCall(ToolCall::new(Some(id.into()), function_name(id), arguments.trim())))
+    }
+}
+
 impl Dialect for KimiLinear {
     fn text(&mut self, text: String) -> Option<Event> {
         match self {
@@ -28,22 +37,24 @@ impl Dialect for KimiLinear {
 
     fn control(&mut self, spelling: &str, events: &mut Vec<Event>) {
         *self = match (std::mem::take(self), spelling) {
-            (_, CALLS_BEGIN) => Self::BetweenCalls,
-            (_, CALLS_END) => Self::Content,
-            (_, CALL_BEGIN) => Self::Id(String::new()),
             (Self::Id(id), ARGUMENTS_BEGIN) => Self::Arguments { id, arguments: String::new() },
-            (Self::Id(_), CALL_END) => Self::BetweenCalls,
-            (Self::Arguments { id, arguments }, CALL_END) => {
-                let id = id.trim();
-                events.push(Event::ToolCall(ToolCall::new(
-                    Some(id.into()),
-                    function_name(id),
-                    arguments.trim(),
-                )));
-                Self::BetweenCalls
+            (state, CALLS_BEGIN | CALLS_END | CALL_BEGIN)
+            | (state @ (Self::Id(_) | Self::Arguments { .. }), CALL_END) => {
+                events.extend(state.into_call());
+                match spelling {
+                    CALLS_END => Self::Content,
+                    CALL_BEGIN => Self::Id(String::new()),
+                    _ => Self::BetweenCalls,
+                }
             }
             (state, _) => state,
         };
+    }
+
+    fn end(&mut self, cut_short: bool, events: &mut Vec<Event>) {
+        if !cut_short {
+            events.extend(std::mem::take(self).into_call());
+        }
     }
 
     fn channel(&self) -> Channel {

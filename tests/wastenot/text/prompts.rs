@@ -249,3 +249,15 @@ fn messages_survive_being_saved() {
     let messages = round_trip().messages;
     assert_eq!(serde_json::from_value::<Vec<Message>>(json!(messages)).unwrap(), messages);
 }
+
+#[test]
+fn only_granite_is_reminded_of_tools_and_only_where_its_template_is_silent() {
+    let is_reminded = |model, mut request: Conversation| {
+        tiny(model).remind_of_tools(&mut request);
+        shown(&tiny(model), &request).contains("respond with <tool_call>")
+    };
+    assert!(is_reminded("granite", round_trip()));
+    assert!(!is_reminded("granite", Conversation { tool_choice: ToolChoice::None, ..round_trip() }));
+    assert!(!is_reminded("granite", Conversation { messages: vec![Message::user("Hi")], ..round_trip() }));
+    assert!(!is_reminded("k3", round_trip()) && !is_reminded("kimi-linear", round_trip()));
+}

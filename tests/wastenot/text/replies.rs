@@ -143,3 +143,18 @@ fn stop_strings_spare_the_reasoning_and_release_a_near_miss() {
     let reply = parse(format.reply_parser(&with_tools()).with_stop_strings(["END"]), &ids);
     assert_eq!((&*reply.reasoning, &*reply.content), ("END", "the EN"));
 }
+
+#[test]
+fn a_call_that_the_model_leaves_open_is_kept_unless_the_reply_was_cut_short() {
+    let k3 = xtml("‹tools›‹call tool=\"f\"›‹argument key=\"a\" type=\"number\"›1");
+    let kimi_linear = r#"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"a": 1}"#;
+    for (model, call, ending) in [
+        ("k3", &*k3, "<|end_of_msg|>"),
+        ("kimi-linear", kimi_linear, "<|im_end|>"),
+        ("kimi-linear", kimi_linear, "<|tool_calls_section_end|>"),
+        ("kimi-linear", kimi_linear, "<|tool_call_begin|>"),
+    ] {
+        assert_eq!(calls(&reply(model, call)), []);
+        assert_eq!(calls(&reply(model, &format!("{call}{ending}"))), [("f", r#"{"a": 1}"#)], "{ending}");
+    }
+}

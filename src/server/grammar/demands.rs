@@ -1,0 +1,109 @@
+//! What a request demands of its reply, whatever the model.
+
+use serde_json::{Value, json};
+
+use super::schema::{Schema, check_constants};
+use crate::Error;
+use crate::server::error::ApiError;
+use crate::text::{Conversation, Family, ResponseFormat, Thinking, ToolChoice};
+
+pub(super) struct Tool {
+    pub name: String,
+    /// Only those of a strict tool. Any other takes any object.
+    pub parameters: Option<Schema>,
+}
+
+impl Tool {
+    /// `None` if what is declared is not a function.
+    fn new(declared: &Value) -> Result<Option<Self>, ApiError> {
+        let function = &declared["function"];
+        let Some(name) = function["name"].as_str() else { return Ok(None) };
+        let field = format!("tools (the parameters of {name})");
+        if function["strict"] != true && declared["strict"] != true {
+            // The model would be shown another number.
+            check_constants(&function["parameters"], &field, u64::BITS)?;
+            return Ok(Some(Self { name: name.into(), parameters: None }));
+        }
+        let given = function.get("parameters").filter(|parameters| !parameters.is_null()).cloned();
+        let mut schema = Schema::new(given.unwrap_or(json!({"additionalProperties": false})), field)?;
+        match std::mem::replace(&mut schema.json["type"], "object".into()) {
+            kind if kind.is_null() || kind == "object" => {
+                Ok(Some(Self { name: name.into(), parameters: Some(schema) }))
+            }
+            kind => {
+                Err(ApiError::in_field(&schema.field, format_args!("the type is {kind}, not \"object\"")))
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(in crate::server) struct Demands {
+    /// What the content must fit, unless calls take its place.
+    pub(super) content: Option<Schema>,
+    /// What may be called.
+    pub(super) tools: Vec<Tool>,
+    pub(super) choice: ToolChoice,
+    pub(super) is_single_call: bool,
+    /// `None` for raw text, which has no chat format.
+    pub(super) thinks: Option<bool>,
+}
+
+impl Demands {
+    pub fn of_text(format: ResponseFormat) -> Result<Self, ApiError> {
+        let schema = match format {
+            ResponseFormat::Text => None,
+            ResponseFormat::JsonObject => Some(json!({"type": "object"})),
+            ResponseFormat::JsonSchema(schema) => Some(schema),
+        };
+        let content = schema.map(|schema| Schema::new(schema, "response_format".into())).transpose()?;
+        Ok(Self { content, ..Self::default() })
+    }
+
+    pub fn of_chat(
+        conversation: Conversation,
+        family: Family,
+        is_single_call: bool,
+    ) -> Result<Self, ApiError> {
+        let mut declared = Vec::from_iter(conversation.declared_tools().map_err(Error::from)?);
+        match conversation.tool_choice {
+            ToolChoice::None => declared.clear(),
+            ToolChoice::Auto | ToolChoice::Required if family == Family::K3 => {
+                declared.extend(conversation.messages.iter().flat_map(|message| &message.tools));
+            }
+            _ => {}
+        }
+        let tools = declared.into_iter().filter_map(|tool| Tool::new(tool).transpose());
+        let demands = Self {
+            tools: tools.collect::<Result<_, _>>()?,
+            choice: conversation.tool_choice,
+            is_single_call,
+            thinks: Some(conversation.thinking != Thinking::Off),
+            ..Self::of_text(conversation.response_format)?
+        };
+        if demands.must_call() && demands.tools.is_empty() {
+            return Err(ApiError::in_field("tool_choice", "a call is required, but there are no tools"));
+        }
+        Ok(demands)
+    }
+
+    pub fn must_call(&self) -> bool {
+        matches!(self.choice, ToolChoice::Required | ToolChoice::Function(_))
+    }
+
+    pub(super) fn schemas(&self) -> impl Iterator<Item = &Schema> {
+        self.content.iter().chain(self.tools.iter().flat_map(|tool| &tool.parameters))
+    }
+
+    /// The first field that calls for a grammar, if any does. Granite's calls always need one: they are a JSON
+    /// list with no control tokens to hold its shape, and at three bits the model seldom keeps to it unaided.
+    pub(super) fn field(&self, family: Family) -> Option<&'static str> {
+        if self.content.is_some() {
+            Some("response_format")
+        } else if self.tools.iter().any(|tool| tool.parameters.is_some() || family == Family::Granite) {
+            Some("tools")
+        } else {
+            (self.choice != ToolChoice::Auto).then_some("tool_choice")
+        }
+    }
+}
