@@ -1,4 +1,4 @@
-//! Times the harness's cases at real shapes, on one thread and every vector instruction set, and the sampler.
+//! Times the harness's cases at real shapes, on one thread and every instruction set, and the sampler.
 
 mod sampling;
 
@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use wastenot_harness::kernels::{BEYOND_CACHES, Sizes, cases};
-use wastenot_simd::Isa;
 
 fn main() {
     let mut criterion = Criterion::default()
@@ -25,7 +24,7 @@ fn main() {
         });
         let mut group = criterion.benchmark_group(&case.name);
         group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Elements(case.work as u64));
-        for isa in wastenot_io::isa::supported().filter(|&isa| isa != Isa::SCALAR) {
+        for isa in wastenot_io::isa::supported() {
             group.bench_function(isa.set().name(), |bencher| {
                 let (out, kernel) = &mut *built;
                 bencher.iter(|| kernel.run(isa, black_box(out)));
