@@ -10,6 +10,8 @@ fn is_supported(set: InstructionSet) -> bool {
     match set {
         InstructionSet::Scalar => true,
         #[cfg(target_arch = "x86_64")]
+        InstructionSet::Sse4 => has!("sse4.1"),
+        #[cfg(target_arch = "x86_64")]
         InstructionSet::Avx2 => has!("avx2") && has!("fma"),
         #[cfg(target_arch = "x86_64")]
         InstructionSet::AvxVnni => is_supported(InstructionSet::Avx2) && has!("avxvnni"),

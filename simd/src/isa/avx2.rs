@@ -3,6 +3,7 @@
 
 use core::arch::x86_64::*;
 
+use super::pairs::{self, Pairs};
 use super::steps::steps;
 use super::{InstructionSet, Isa, Simd};
 
@@ -15,21 +16,8 @@ impl<const VNNI: bool> Avx2<VNNI> {
     }
 
     steps! {
-        fn shuffle(table: &[u8], index: __m256i) -> __m256i =
-            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table[..16].as_ptr().cast())), index);
-        fn choose_by_sign(choices: [__m256i; 2], signs: __m256i) -> __m256i =
-            _mm256_blendv_epi8(choices[0], choices[1], signs);
         fn lanes_of(values: &[f32]) -> __m256i =
             _mm256_cmpgt_epi32(_mm256_set1_epi32((values.len() % 8) as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-        fn add_words(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
-        fn nibble(bytes: __m256i, high: bool) -> __m256i =
-            _mm256_and_si256(if high { _mm256_srli_epi32::<4>(bytes) } else { bytes }, _mm256_set1_epi8(15));
-        fn widen(pairs: __m256i) -> __m256i = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-
-        fn pair_sums(unsigned: __m256i, signed: __m256i) -> __m256i = _mm256_maddubs_epi16(unsigned, signed);
-        // Biased bytes would saturate `vpmaddubsw`, so full-range weights move their signs to the input.
-        fn signed_pair_sums(weights: __m256i, x: __m256i) -> __m256i =
-            _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights));
     }
 
     #[inline(always)]
@@ -40,9 +28,23 @@ impl<const VNNI: bool> Avx2<VNNI> {
     }
 }
 
+impl<const VNNI: bool> Pairs for Avx2<VNNI> {
+    steps! {
+        fn shuffle(table: &[u8], index: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table[..16].as_ptr().cast())), index);
+        fn choose_by_sign(choices: [__m256i; 2], signs: __m256i) -> __m256i =
+            _mm256_blendv_epi8(choices[0], choices[1], signs);
+        fn pair_sums(unsigned: __m256i, signed: __m256i) -> __m256i = _mm256_maddubs_epi16(unsigned, signed);
+        fn signed_pair_sums(weights: __m256i, x: __m256i) -> __m256i =
+            _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights));
+        fn add_words(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
+        fn widen(words: __m256i) -> __m256i = _mm256_madd_epi16(words, _mm256_set1_epi16(1));
+    }
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
-    const UNSIGNED_LIMIT: u8 = if VNNI { 128 } else { 32 };
+    const UNSIGNED_LIMIT: u8 = if VNNI { 128 } else { pairs::UNSIGNED_LIMIT };
     const CHAINS: usize = if VNNI { 8 } else { 2 };
     type F32 = __m256;
     type I32 = __m256i;
@@ -125,25 +127,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     fn lookup32(self, table: &[u8; 32], nibbles: __m256i, tops: __m256i, bit: u32) -> __m256i {
-        let index = self.nibble(nibbles, bit >= 4);
-        let halves = [self.shuffle(&table[..16], index), self.shuffle(&table[16..], index)];
-        self.choose_by_sign(halves, self.shift_left(tops, 7 - bit))
+        self.shuffle_twice(table, nibbles, tops, bit)
     }
 
     #[inline(always)]
     fn dot(self, limit: u8, sum: __m256i, weights: [__m256i; 2], x: &[u8; 8]) -> __m256i {
-        let [x0, x1] = x.as_chunks::<4>().0 else { unreachable!() };
-        let (x0, x1) = (self.splat_int(u32::from_le_bytes(*x0)), self.splat_int(u32::from_le_bytes(*x1)));
-        if VNNI {
-            return self.dot_vnni(self.dot_vnni(sum, weights[0], x0), weights[1], x1);
+        if !VNNI {
+            return self.dot_by_pairs(limit, sum, weights, x);
         }
-        if limit <= Self::UNSIGNED_LIMIT {
-            // Four products of at most 64 · 127 still fit in 16 bits.
-            let words = self.add_words(self.pair_sums(weights[0], x0), self.pair_sums(weights[1], x1));
-            self.add_int(sum, self.widen(words))
-        } else {
-            let sum = self.add_int(sum, self.widen(self.signed_pair_sums(weights[0], x0)));
-            self.add_int(sum, self.widen(self.signed_pair_sums(weights[1], x1)))
-        }
+        let x = self.splat_halves(x);
+        self.dot_vnni(self.dot_vnni(sum, weights[0], x[0]), weights[1], x[1])
     }
 }

@@ -6,7 +6,11 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 pub(crate) mod neon;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 pub(crate) mod scalar;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod sse4;
 mod steps;
 
 pub(crate) use steps::{MAX_LANES, Simd};
@@ -16,6 +20,8 @@ pub(crate) use steps::{MAX_LANES, Simd};
 pub enum InstructionSet {
     /// Plain Rust, for any CPU.
     Scalar,
+    /// SSE4.1.
+    Sse4,
     /// AVX2 and FMA.
     Avx2,
     /// AVX2, FMA and AVX-VNNI.
@@ -32,8 +38,9 @@ pub enum InstructionSet {
 
 impl InstructionSet {
     /// Every set, slower before faster within each architecture.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Scalar,
+        Self::Sse4,
         Self::Avx2,
         Self::AvxVnni,
         Self::Avx512,
@@ -46,6 +53,7 @@ impl InstructionSet {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Scalar => "scalar",
+            Self::Sse4 => "sse4",
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
@@ -88,7 +96,10 @@ macro_rules! dispatch {
         let isa: $crate::Isa = $isa;
         'ran: {
             #[cfg(target_arch = "x86_64")]
-            dispatch!(@try 'ran, isa, $s, $body, avx512::Avx512, avx2::Avx2::<true>, avx2::Avx2::<false>);
+            dispatch!(
+                @try 'ran, isa, $s, $body,
+                avx512::Avx512, avx2::Avx2::<true>, avx2::Avx2::<false>, sse4::Sse4
+            );
             #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
             dispatch!(
                 @try 'ran, isa, $s, $body,

@@ -86,7 +86,7 @@ fn run_on<S: Simd, K: Staging>(s: S, job: &mut Job<'_>) {
             2 => few::run::<S, K::Stored, 2, 2, 2>(s, job),
             3 => few::run::<S, K::Stored, 2, 2, 3>(s, job),
             4 => few::run::<S, K::Stored, 2, 2, 4>(s, job),
-            // Without dotprod, a dot step needs registers of its own.
+            // Without dotprod or VNNI, a dot step needs registers of its own.
             _ if const { S::CHAINS == 2 } => many::run::<S, K, 2, 4>(s, job),
             _ => many::run::<S, K, 4, 4>(s, job),
         }
