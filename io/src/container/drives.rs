@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use same_file::is_same_file;
+
 use super::error::{At, ContainerError, Damage, Fault};
 use super::folder::{self, Lock};
 use super::index::{Index, MAX_DATA_FILES};
@@ -119,9 +121,7 @@ pub fn spread(
     remove_strays(folder, &current)?;
 
     let (from, to) = (current.data_paths(folder), target.data_paths(folder));
-    let in_place = |file: usize| {
-        fs::canonicalize(&to[file]).is_ok_and(|to| fs::canonicalize(&from[file]).is_ok_and(|from| from == to))
-    };
+    let in_place = |file: usize| is_same_file(&from[file], &to[file]).unwrap_or(false);
     let moving: Vec<usize> = (0..from.len()).filter(|&file| !in_place(file)).collect();
     require_space(folder, &target, moving.iter().map(|&file| (file, target.data_files[file].bytes)), 0)?;
     let mut records = index.originals();
@@ -161,11 +161,10 @@ pub fn spread(
 fn remove_strays(folder: &Path, manifest: &Manifest) -> Result<(), ContainerError> {
     let drives = manifest.drive_folders(folder);
     for (file, kept) in manifest.data_paths(folder).iter().enumerate() {
-        // Two listed folders can be one, after the container was moved into a drive's folder. And while the
-        // listed file is missing, a stray may be the only copy.
-        let Ok(kept) = fs::canonicalize(kept) else { continue };
+        // Two listed folders can be one, through a bind mount or after the container was moved into a drive's
+        // folder. And while the listed file is missing, a stray may be the only copy.
         for stray in drives.iter().map(|drive| drive.join(folder::data_name(file))) {
-            if fs::canonicalize(&stray).is_ok_and(|stray| stray != kept) {
+            if is_same_file(kept, &stray).is_ok_and(|is_same| !is_same) {
                 folder::remove_if_present(&stray)?;
             }
         }
