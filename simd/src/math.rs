@@ -47,6 +47,25 @@ pub(crate) fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
     s.if_less(x, s.splat(EXP_RANGE.0), s.splat(0.0), s.fma(power, fraction, power))
 }
 
+/// `exp` within 10⁻¹³, for `x ≤ 0`, without a branch. It stops falling at 10⁻³⁰⁴.
+#[inline(always)]
+pub(crate) fn exp_f64(x: f64) -> f64 {
+    const ROUNDER: f64 = (3u64 << 51) as f64;
+    const SERIES: [f64; 12] = {
+        let (mut series, mut power) = ([1.0; 12], 1);
+        while power < series.len() {
+            series[power] = series[power - 1] / power as f64;
+            power += 1;
+        }
+        series
+    };
+    let x = if x < -700.0 { -700.0 } else { x };
+    let shifted = x * core::f64::consts::LOG2_E + ROUNDER;
+    let r = x - (shifted - ROUNDER) * core::f64::consts::LN_2;
+    let series = SERIES.iter().rev().fold(0.0, |sum, coefficient| sum * r + coefficient);
+    series * f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52)
+}
+
 /// `numerator · σ(x)`, in one division.
 #[inline(always)]
 pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::F32, x: S::F32) -> S::F32 {
@@ -103,6 +122,13 @@ mod tests {
             }
             std::println!("{name}: {worst:.3} units");
             assert!(worst <= bound && ours(f32::NAN).is_nan());
+        }
+    }
+
+    #[test]
+    fn exp_f64_keeps_its_bound() {
+        for x in (0..=70_000).map(|step| f64::from(step) / -100.0) {
+            assert!((exp_f64(x) / x.exp() - 1.0).abs() < 1e-13, "{x}");
         }
     }
 

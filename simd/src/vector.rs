@@ -1,8 +1,8 @@
 //! Sums, norms and softmax on one vector.
 
 use crate::Isa;
-use crate::isa::{Simd, dispatch};
-use crate::math::exp;
+use crate::isa::{MAX_LANES, Simd, dispatch};
+use crate::math::{exp, exp_f64};
 
 #[inline(always)]
 pub(crate) fn dot_on<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
@@ -143,18 +143,20 @@ pub fn softmax(isa: Isa, x: &mut [f32], scale: f32) {
     });
 }
 
-/// `ln Σ exp(x)`. Chunks are added in f64, so that a long vector loses no more than a short one.
+/// `ln Σ exp(x)`, at the precision of f64.
 pub fn log_sum_exp(isa: Isa, x: &[f32]) -> f64 {
-    const CHUNK: usize = 256;
-    let (origin, mut copy, mut total) = (largest(isa, x), [0.0; CHUNK], 0.0);
-    dispatch!(isa, |s| {
-        for chunk in x.chunks(CHUNK) {
-            let copy = &mut copy[..chunk.len()];
-            copy.copy_from_slice(chunk);
-            total += f64::from(exponentiate(s, copy, origin, 1.0));
+    let (origin, mut sums) = (f64::from(largest(isa, x)), [0.0; MAX_LANES]);
+    let (chunks, tail) = x.as_chunks::<MAX_LANES>();
+    // The steps have no f64, so this loop is left to the compiler, with the set's features.
+    dispatch!(isa, |_s| {
+        for chunk in chunks {
+            for lane in 0..MAX_LANES {
+                sums[lane] += exp_f64(f64::from(chunk[lane]) - origin);
+            }
         }
     });
-    f64::from(origin) + libm::log(total)
+    let tail = tail.iter().map(|&x| exp_f64(f64::from(x) - origin));
+    origin + libm::log(sums.into_iter().chain(tail).sum())
 }
 
 /// Turns each pair `(first[i], second[i])` by the angle whose cosine and sine are given.

@@ -4,7 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::ControlFlow;
 
 use wastenot_core::{Candidate, Counters, Logits, Observer, Place, Sampler, Sampling};
-use wastenot_simd::Grid;
+use wastenot_io::isa;
+use wastenot_simd::{Grid, vector};
 
 use super::{Input, Model, Step};
 use crate::Error;
@@ -64,8 +65,7 @@ pub struct Token<'a> {
 
 /// Subtracted from a logit, this gives its token's log-probability.
 pub fn log_sum_exp(logits: &[f32]) -> f64 {
-    let largest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
-    largest + logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum::<f64>().ln()
+    vector::log_sum_exp(isa::fastest(), logits)
 }
 
 /// Hears of a generation as it goes, and may stop it. A closure over a [`Token`] is one.
