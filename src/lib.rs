@@ -44,8 +44,8 @@
 //! | go back, or go on later | [`Model::snapshot`], [`Model::save_state`] |
 //! | see the memory that a model needs | [`MemoryPlan::of`] |
 //!
-//! The layers below are re-exported whole, for their types and for conversion ([`wastenot_io::convert`]).
-//! A conversion's side files should be [`text::FILE_NAMES`] and [`image::SETTINGS_FILE`].
+//! The layers below are re-exported whole, for their types and for conversion ([`wastenot_io::convert`], with
+//! [`side_file_names`]).
 
 mod error;
 #[cfg(feature = "download")]
@@ -64,3 +64,8 @@ pub use model::{
 pub use wastenot_core::{Counters, Logits, Observer, Place, Route, Sampling};
 pub use wastenot_simd::{Grid, InstructionSet};
 pub use {wastenot_core, wastenot_io, wastenot_simd};
+
+/// The files besides the weights that a conversion keeps, so that the container can read text and images.
+pub fn side_file_names() -> Vec<&'static str> {
+    [&text::FILE_NAMES[..], &[image::SETTINGS_FILE]].concat()
+}

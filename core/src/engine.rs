@@ -1,8 +1,6 @@
 //! A loaded model: the plan, carved out of the caller's memory.
 
-use core::ops::ControlFlow;
-
-use wastenot_simd::{Grid, Isa};
+use wastenot_simd::Isa;
 
 use crate::arena::{ALIGN, Arena};
 use crate::forward::{self, Decoder, Pass};
@@ -172,8 +170,7 @@ impl<'m> Engine<'m> {
         Ok(())
     }
 
-    /// Writes one embedding to `out` for each 2 × 2 patches of `image`. `after_block` sees the tower's
-    /// residual stream, the last time after its final norm, and may cancel.
+    /// Writes one embedding to `out` for each 2 × 2 patches of `image`.
     ///
     /// # Panics
     /// If the sizes of `image` and `out` do not agree with each other and with the model.
@@ -182,7 +179,7 @@ impl<'m> Engine<'m> {
         host: Host<'_, 'm>,
         image: Patches<'_>,
         out: &mut [f32],
-        after_block: &mut dyn FnMut(usize, Grid<'_>) -> ControlFlow<()>,
+        observer: &mut dyn Observer,
     ) -> Result<(), Error> {
         let (patches, most) = (image.rows * image.columns, self.plan.options.image_patches);
         let Some(tower) = self.outline.tower.as_ref().filter(|_| patches <= most && most > 0) else {
@@ -195,7 +192,7 @@ impl<'m> Engine<'m> {
             image,
             out,
             self.scratch,
-            after_block,
+            observer,
         )
     }
 }

@@ -92,7 +92,7 @@ pub trait Observer {
         ControlFlow::Continue(())
     }
 
-    /// The same for the vision tower, if the host passes it on from [`Engine::encode_image`](crate::Engine::encode_image).
+    /// The same for the vision tower, the last time after its final norm.
     fn tower_block_done(&mut self, _block: usize, _patches: Grid<'_>) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }

@@ -2,13 +2,12 @@
 
 use std::cell::Cell;
 use std::io;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wastenot_core::host::{Host, Workers};
 use wastenot_core::{Engine, Error, Observer, Patches, Plan, Run};
-use wastenot_simd::{Grid, Isa};
+use wastenot_simd::Isa;
 
 use crate::RECORD_ALIGN;
 use crate::pages::Pages;
@@ -95,13 +94,13 @@ impl Runner {
         &mut self,
         image: Patches<'_>,
         out: &mut [f32],
-        after_block: &mut dyn FnMut(usize, Grid<'_>) -> ControlFlow<()>,
+        observer: &mut dyn Observer,
     ) -> Result<(), Error> {
         self.engine.encode_image(
             Host { storage: &mut self.readers, workers: &self.workers },
             image,
             out,
-            after_block,
+            observer,
         )
     }
 

@@ -173,9 +173,7 @@ impl Model {
             ));
         }
         let mut rows = vec![0.0; placed.positions.len() * config.hidden];
-        let outcome = self.runner.encode_image(patches, &mut rows, &mut |block, patches| {
-            observer.tower_block_done(block, patches)
-        });
+        let outcome = self.runner.encode_image(patches, &mut rows, observer);
         outcome.map(|()| rows).map_err(|error| self.explain(error))
     }
 }

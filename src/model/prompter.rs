@@ -51,7 +51,8 @@ impl Prompter {
     pub fn render(&self, conversation: &Conversation, files: &[Arc<[u8]>]) -> Result<Input, Error> {
         let sizes: Result<Vec<_>, Error> =
             files.iter().map(|file| Ok(self.image_reader()?.outline(file)?.size)).collect();
-        self.widen(self.format()?.render(conversation, &sizes?)?, files)
+        let format = self.format()?;
+        self.widen(format.render(&format.with_tool_reminder(conversation), &sizes?)?, files)
     }
 
     /// Plain text without the chat format, after any images.

@@ -21,7 +21,6 @@ pub(super) struct Rules {
     pub frequency_penalty: f32,
     /// Scales the logit of each token of the prompt or the reply, away from being drawn.
     pub repetition_penalty: f32,
-    pub first: Option<u32>,
     pub grammar: Option<Grammar>,
     /// How many alternatives come with each token's log-probability, if that is wanted.
     pub top_logprobs: Option<usize>,
@@ -37,15 +36,17 @@ pub(super) struct Logprobs {
 impl Logprobs {
     fn new(logits: &[f32], chosen: u32, count: usize) -> Self {
         let total = log_sum_exp(logits);
-        let entry = |id: u32| (id, (f64::from(logits[id as usize]) - total) as f32);
-        let mut top: Vec<u32> = Vec::with_capacity(count + 1);
+        let entry = |(id, logit): (u32, f32)| (id, (f64::from(logit) - total) as f32);
+        let (mut top, mut least) = (Vec::<(u32, f32)>::with_capacity(count + 1), f32::NEG_INFINITY);
         for (id, &logit) in (0..).zip(logits) {
-            if top.len() < count || top.last().is_some_and(|&last| logits[last as usize] < logit) {
-                top.insert(top.partition_point(|&other| logits[other as usize] >= logit), id);
-                top.truncate(count);
+            if logit > least {
+                top.insert(top.partition_point(|&(_, other)| other >= logit), (id, logit));
+                if top.len() > count {
+                    least = top.remove(count).1;
+                }
             }
         }
-        Self { chosen: entry(chosen), top: top.into_iter().map(entry).collect() }
+        Self { chosen: entry((chosen, logits[chosen as usize])), top: top.into_iter().map(entry).collect() }
     }
 }
 
@@ -95,7 +96,7 @@ impl Chooser {
         if let Some(constraint) = &mut self.constraint {
             constraint.restrict(grammars, logits)?;
         }
-        let id = rules.first.take().unwrap_or_else(|| self.sampler.sample(logits, &mut scratch.candidates));
+        let id = self.sampler.sample(logits, &mut scratch.candidates);
         if let Some(constraint) = &mut self.constraint {
             constraint.accept(grammars, id)?;
         }

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use wastenot_core::{IMAGE_ROW, Logits, Patches, Run};
+use wastenot_core::{IMAGE_ROW, Logits, Observer, Patches, Place, Run};
 use wastenot_harness::engine::{Converted, Recording, options};
 use wastenot_harness::{Deviation, Fixture, Golden};
 use wastenot_io::convert::Settings;
@@ -57,13 +57,18 @@ fn the_tower_its_embeddings_and_the_splice_match() {
     let values: Vec<f32> = golden["image.patches"].values.iter().map(|&value| value as f32).collect();
     let image = Patches { rows: grid[1] as usize, columns: grid[2] as usize, values: &values };
     let cells = image.rows * image.columns / 4;
-    let (mut image_rows, mut tower) = (vec![0.0; cells * hidden], Vec::new());
-    let mut keep_last = |_, patches: wastenot_simd::Grid<'_>| {
-        tower = (0..patches.rows()).flat_map(|row| patches.row(row)).copied().collect();
-        ControlFlow::Continue(())
-    };
-    runner.encode_image(image, &mut image_rows, &mut keep_last).unwrap();
-    check(Fixture::K3, &golden, "image.tower", &tower);
+    struct LastBlock(Vec<f32>);
+    impl Observer for LastBlock {
+        fn logits(&mut self, _: Place, _: &[f32]) {}
+
+        fn tower_block_done(&mut self, _: usize, patches: wastenot_simd::Grid<'_>) -> ControlFlow<()> {
+            self.0 = (0..patches.rows()).flat_map(|row| patches.row(row)).copied().collect();
+            ControlFlow::Continue(())
+        }
+    }
+    let (mut image_rows, mut tower) = (vec![0.0; cells * hidden], LastBlock(Vec::new()));
+    runner.encode_image(image, &mut image_rows, &mut tower).unwrap();
+    check(Fixture::K3, &golden, "image.tower", &tower.0);
     check(Fixture::K3, &golden, "image.embeds", &image_rows);
 
     const PLACEHOLDER: u32 = 277;

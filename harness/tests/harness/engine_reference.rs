@@ -1,6 +1,5 @@
 //! The f64 reference judges the engine, on models of any shape and in every codec.
 
-use std::ops::ControlFlow;
 use std::path::Path;
 
 use proptest::prelude::*;
@@ -43,7 +42,7 @@ impl Prompt {
             let values: Vec<f32> = patches.iter().flatten().map(|&value| value as f32).collect();
             let image = Patches { rows: patches.len() / columns, columns: *columns, values: &values };
             image_rows.resize(patches.len() / 4 * hidden, f32::NAN);
-            runner.encode_image(image, &mut image_rows, &mut |_, _| ControlFlow::Continue(())).unwrap();
+            runner.encode_image(image, &mut image_rows, &mut |_, _: &[f32]| ()).unwrap();
             let at = tokens.iter().position(|token| token == placeholder).unwrap();
             tokens.splice(at..=at, vec![IMAGE_ROW; patches.len() / 4]);
         }

@@ -1,7 +1,6 @@
 //! WASTE's containers, against what WASTE computes from them.
 
 use std::fs;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use half::f16;
@@ -126,7 +125,7 @@ fn image_rows(runner: &mut Runner) -> Vec<f32> {
     let values: Vec<f32> = golden["image.patches"].values.iter().map(|&value| value as f32).collect();
     let (grid, mut rows) = (golden.ids("image.grid"), vec![0.0; golden["image.embeds"].values.len()]);
     let image = Patches { rows: grid[1] as usize, columns: grid[2] as usize, values: &values };
-    runner.encode_image(image, &mut rows, &mut |_, _| ControlFlow::Continue(())).unwrap();
+    runner.encode_image(image, &mut rows, &mut |_, _: &[f32]| ()).unwrap();
     rows
 }
 

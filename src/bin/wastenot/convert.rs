@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use wastenot::{image, text};
 use wastenot_io::checkpoint::Folder;
 use wastenot_io::convert::{Conversion, disk_bytes};
 use wastenot_io::machine;
@@ -61,7 +60,7 @@ pub fn convert(
     bar: &ProgressBar,
 ) -> Result<()> {
     let (settings, isa) = (flags.storage.settings(), flags.encoder.isa()?);
-    let side_files = [&text::FILE_NAMES[..], &[image::SETTINGS_FILE]].concat();
+    let side_files = wastenot::side_file_names();
     let conversion = Conversion::prepare(source, &settings, &side_files)?;
     let mut threads = flags.encoder.threads_or(default_threads);
     if let Some(budget) = flags.budget {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
 use serde_json::json;
@@ -54,6 +54,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Located::find(&arguments.model)?;
     let text = if arguments.ids.is_empty() { arguments.text.read_as_seen()? } else { String::new() };
     let ids = parse_ids(&arguments.ids.join(",")).context("--ids")?;
+    ensure!(arguments.ids.is_empty() || !ids.is_empty(), "--ids is empty");
     let mut options = arguments.resources.options()?;
     let files = arguments.images.read(&text, &mut options)?;
     let mut model = open::model(&arguments.model, &options)?;

@@ -89,12 +89,16 @@ impl Printer {
     pub fn statistics(&self, model: &Model, generation: &Generation) -> String {
         let (first, last) = self.token_times.unwrap_or_else(|| (Instant::now(), Instant::now()));
         let counters = model.counters().since(self.counters_before);
+        // The first token's time is the prompt's.
+        let reply_rate = match self.tokens {
+            0 | 1 => String::new(),
+            tokens => format!(" at {:.2}/s", per_second(tokens - 1, last - first)),
+        };
         format!(
-            "prompt {} tokens at {:.2}/s, reply {} at {:.2}/s, {:.0}% of experts in memory, {} read{}, {}{}",
+            "prompt {} tokens at {:.2}/s, reply {}{reply_rate}, {:.0}% of experts in memory, {} read{}, {}{}",
             self.prompt_tokens,
             per_second(self.prompt_tokens, first - self.started),
             self.tokens,
-            per_second(self.tokens.saturating_sub(1), last - first),
             100.0 * hit_rate(counters),
             report::size(counters.bytes_read),
             if model.files().is_direct() { "" } else { " through the page cache" },

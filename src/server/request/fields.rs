@@ -143,7 +143,6 @@ impl Fields {
                 self.repetition_penalty.unwrap_or(1.0),
                 0.01..=100.0,
             )?,
-            first: None,
             grammar: None,
             top_logprobs: self.top_logprobs(endpoint)?,
         })

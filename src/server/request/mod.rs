@@ -72,8 +72,6 @@ pub(super) fn prepare(
         return Err(Error::Engine(wastenot_core::Error::ContextFull { tokens, context }).into());
     }
     rules.grammar = shared.grammars.enforcing(&demands)?;
-    rules.first =
-        format.calls_opener().filter(|&id| demands.must_call() && (id as usize) < limits.vocabulary);
     // The last token is drawn but never computed, so it needs no position.
     let max_tokens =
         fields.max_tokens()?.or(shared.settings.max_tokens).unwrap_or(usize::MAX).min(context - tokens + 1);
@@ -99,7 +97,6 @@ fn render(
     if conversation.thinking == Thinking::Unspecified && !shared.settings.thinking {
         conversation.thinking = Thinking::Off;
     }
-    format.remind_of_tools(conversation);
     let images = conversation.image_urls().count();
     if images > 0 && !shared.limits.takes_images() {
         return Err(ApiError::in_field(

@@ -91,7 +91,7 @@ impl Tiny {
                 fs::copy(file.path(), source.path().join(file.file_name())).unwrap();
             }
         }
-        let side_files = [crate::text::FILE_NAMES.as_slice(), &[crate::image::SETTINGS_FILE]].concat();
+        let side_files = crate::side_file_names();
         let source = checkpoint::Folder::open(source.path()).unwrap();
         convert::convert(&source, folder.path(), settings, &side_files, 1, isa::fastest(), &|_| ()).unwrap();
         Self { folder }

@@ -5,6 +5,7 @@ mod kimi_linear;
 mod prompt;
 mod template;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -88,31 +89,20 @@ impl ChatFormat {
         self.sampling
     }
 
-    /// The token with which Kimi-Linear or Granite starts its calls. Their prompts cannot state a
-    /// `tool_choice`, so a sampler honours it by forcing or banning this token. `None` for K3.
-    pub fn calls_opener(&self) -> Option<u32> {
-        match self.family {
-            Family::K3 => None,
-            Family::KimiLinear => self.tokenizer.control_id(control::CALLS_BEGIN),
-            Family::Granite => self.tokenizer.control_id(control::GRANITE_CALLS),
-        }
-    }
-
     /// Granite's template says how to call tools only in a system message of its own, and without being told
-    /// the model often writes its calls as content. This tells it in the conversation's system message.
-    ///
-    /// It changes no other model's conversation. Call it once, before [`Self::render`].
-    pub fn remind_of_tools(&self, conversation: &mut Conversation) {
-        if self.family == Family::Granite
-            && conversation.may_call()
-            && let Some(system) = conversation.messages.first_mut().filter(|first| first.role == Role::System)
-        {
-            system.content.push(Part::text(format!(
+    /// the model often writes its calls as content. This tells it in the conversation's system message, and
+    /// changes no other model's conversation. [`Prompter::render`](crate::Prompter::render) does so itself.
+    pub fn with_tool_reminder<'c>(&self, conversation: &'c Conversation) -> Cow<'c, Conversation> {
+        let has_system = conversation.messages.first().is_some_and(|first| first.role == Role::System);
+        let mut conversation = Cow::Borrowed(conversation);
+        if self.family == Family::Granite && conversation.may_call() && has_system {
+            conversation.to_mut().messages[0].content.push(Part::text(format!(
                 "\n\nYou have access to the following tools. When a tool is needed to answer the user, respond \
                  with {} followed by a JSON list of the tools used.",
                 control::GRANITE_PLAIN_OPENER
             )));
         }
+        conversation
     }
 
     /// Renders the prompt for the assistant's next turn.

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use wastenot::wastenot_io::checkpoint::Folder;
 use wastenot::wastenot_io::convert::{Settings, convert};
 use wastenot::wastenot_io::isa;
-use wastenot::{Input, Model, Options, image, text};
+use wastenot::{Input, Model, Options};
 
 const FAMILIES: [&str; 3] = ["granite", "kimi-linear", "k3"];
 
@@ -39,7 +39,7 @@ impl Tiny {
             }
         }
         let checkpoint = Folder::open(tiny.0.path()).unwrap();
-        let side_files = [&text::FILE_NAMES[..], &[image::SETTINGS_FILE]].concat();
+        let side_files = wastenot::side_file_names();
         convert(&checkpoint, &tiny.path("model"), settings, &side_files, 1, isa::fastest(), &|_| {}).unwrap();
         tiny
     }

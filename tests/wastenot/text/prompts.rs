@@ -252,9 +252,8 @@ fn messages_survive_being_saved() {
 
 #[test]
 fn only_granite_is_reminded_of_tools_and_only_where_its_template_is_silent() {
-    let is_reminded = |model, mut request: Conversation| {
-        tiny(model).remind_of_tools(&mut request);
-        shown(&tiny(model), &request).contains("respond with <tool_call>")
+    let is_reminded = |model, request: Conversation| {
+        shown(&tiny(model), &tiny(model).with_tool_reminder(&request)).contains("respond with <tool_call>")
     };
     assert!(is_reminded("granite", round_trip()));
     assert!(!is_reminded("granite", Conversation { tool_choice: ToolChoice::None, ..round_trip() }));

@@ -77,10 +77,11 @@ fn the_channel_is_content_only_inside_the_response() {
         assert_eq!(parser.channel(), channel, "after {markup}");
     }
     assert_eq!(format.reply_parser(&asking(json!({"thinking": false}))).channel(), Channel::Content);
-    for format in [tiny("kimi-linear"), tiny("granite")] {
+    for (model, opener) in [("kimi-linear", "<|tool_calls_section_begin|>"), ("granite", "<|tool_call|>")] {
+        let format = tiny(model);
         let mut parser = format.reply_parser(&with_tools());
         assert_eq!(parser.channel(), Channel::Content);
-        parser.push(format.calls_opener().unwrap());
+        parser.push(format.tokenizer().control_id(opener).unwrap());
         assert_eq!(parser.channel(), Channel::Calls);
     }
 }

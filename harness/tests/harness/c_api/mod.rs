@@ -4,7 +4,6 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use wastenot::{image, text};
 use wastenot_harness::{Deviation, Fixture};
 use wastenot_io::checkpoint::Folder;
 use wastenot_io::convert::{Settings, convert};
@@ -32,7 +31,7 @@ fn a_c_program_gives_the_goldens_with_two_models_open() {
     let scratch = tempfile::tempdir().unwrap();
     let path = |name: &str| scratch.path().join(name);
     let (k3, granite) = (Fixture::K3.golden(), Fixture::Granite.golden());
-    let side_files = [&text::FILE_NAMES[..], &[image::SETTINGS_FILE]].concat();
+    let side_files = wastenot::side_file_names();
     let models = [("k3", Fixture::K3, &k3), ("granite", Fixture::Granite, &granite)];
     for (name, fixture, golden) in models {
         let checkpoint = path(&format!("{name}.checkpoint"));
