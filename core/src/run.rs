@@ -78,7 +78,7 @@ pub struct Route {
 
 /// Receives the results of a pass, and may watch, steer or stop it.
 ///
-/// The last layer's feed-forward part is skipped for the rows before the first that wants logits.
+/// The last layer may be left undone for the rows before the first that wants logits.
 pub trait Observer {
     /// The logits of a position that asked for them. Within a run they come in order.
     fn logits(&mut self, place: Place, logits: &[f32]);

@@ -9,6 +9,8 @@ pub(super) struct Batch<'a, 'm> {
     pub runs: &'a [Run<'a>],
     pub sequences: &'a mut [Sequence<'m>],
     pub rows: Range<usize>,
+    /// Whether anything reads the mixer's output. If not, the mixer need only bring its state up to date.
+    pub is_live: bool,
 }
 
 /// The part of a run that lies in a batch.

@@ -3,7 +3,7 @@
 use wastenot_simd::attention::{self, BLOCK_POSITIONS, Context, MAX_QUERIES};
 use wastenot_simd::{Grid, GridMut};
 
-use super::batch::Segment;
+use super::batch::{Batch, Segment};
 use crate::arena::Arena;
 use crate::cpu::Cpu;
 use crate::sequence::CacheLayout;
@@ -39,22 +39,22 @@ pub(super) struct Heads<'a> {
 }
 
 impl Heads<'_> {
-    /// Adds a segment's positions to its sequence, and attends from each to itself and all before it.
-    pub fn attend_causally(&mut self, cpu: Cpu<'_>, layer: usize, segment: Segment<'_, '_>) {
-        let Segment { sequence, rows, position } = segment;
-        let [queries, keys, values] =
-            [self.queries, self.keys, self.values].map(|grid| grid.part(rows.clone(), 0..grid.columns()));
-        let mut cache = Cache { layout: sequence.cache_layout, bytes: sequence.cache, layer };
-        cache.append(cpu, position, keys, values);
-        let out = self.out.part(rows, 0..self.out.columns());
-        cache.attend(
-            cpu,
-            Sight { visible: position + 1, causal: true },
-            self.scale,
-            queries,
-            out,
-            self.scratch,
-        );
+    /// Adds a batch's positions to their sequences. If it is live, attends from each to itself and all before it.
+    pub fn attend_causally(&mut self, cpu: Cpu<'_>, layer: usize, batch: &mut Batch<'_, '_>) {
+        let is_live = batch.is_live;
+        batch.each_segment(|Segment { sequence, rows, position }| {
+            let [queries, keys, values] =
+                [self.queries, self.keys, self.values].map(|grid| grid.part(rows.clone(), 0..grid.columns()));
+            let mut cache = Cache { layout: sequence.cache_layout, bytes: sequence.cache, layer };
+            cache.append(cpu, position, keys, values);
+            if is_live {
+                let (sight, out) = (
+                    Sight { visible: position + 1, causal: true },
+                    self.out.part(rows, 0..self.out.columns()),
+                );
+                cache.attend(cpu, sight, self.scale, queries, out, self.scratch);
+            }
+        });
     }
 }
 

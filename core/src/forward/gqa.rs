@@ -59,6 +59,9 @@ pub(super) fn mix(
         scale: gqa.scale,
         scratch: s.attention,
     };
-    batch.each_segment(|segment| heads.attend_causally(pass.cpu, weights.index, segment));
+    heads.attend_causally(pass.cpu, weights.index, batch);
+    if !batch.is_live {
+        return Ok(());
+    }
     pass.project(s.mixed.view(), &weights.output, out)
 }

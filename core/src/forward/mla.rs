@@ -86,7 +86,10 @@ pub(super) fn mix(
         scale: 1.0 / libm::sqrtf(query_width as f32),
         scratch: s.attention,
     };
-    batch.each_segment(|segment| heads.attend_causally(pass.cpu, weights.index, segment));
+    heads.attend_causally(pass.cpu, weights.index, batch);
+    if !batch.is_live {
+        return Ok(());
+    }
 
     pass.project(s.latent_values.view(), &weights.values, s.values.reborrow())?;
     if weights.gate.is_some() {

@@ -39,7 +39,7 @@ impl<'a, 'm> Decoder<'a, 'm> {
         let s = Scratch::carve(&mut arena, pass.plan, rows);
         Self {
             pass,
-            batch: Batch { runs, sequences, rows: 0..0 },
+            batch: Batch { runs, sequences, rows: 0..0, is_live: true },
             rows,
             s,
             pool: arena.into_rest(),
@@ -48,18 +48,18 @@ impl<'a, 'm> Decoder<'a, 'm> {
     }
 
     pub fn run<'w>(mut self, layers: impl Iterator<Item = &'w Layer>, head: &Head) -> Result<(), Error> {
-        let config = self.pass.config;
+        let (config, first_wanted) =
+            (self.pass.config, wanted_rows(self.batch.runs).next().unwrap_or(self.rows));
         self.pass.weights.load_vectors(0..config.layers + 1)?;
         self.embed()?;
         for (index, layer) in layers.enumerate() {
+            // Nothing but the head reads what the last layer adds.
+            let first_live = if index + 1 == config.layers { first_wanted } else { 0 };
             self.guess_experts(index, layer)?;
             for rows in self.batches(0..self.rows) {
-                self.mix(index, layer, rows)?;
+                self.mix(index, layer, rows.end > first_live, rows)?;
             }
-            // Nothing but the head reads what the last feed-forward part adds.
-            let is_last = index + 1 == config.layers;
-            let first = if is_last { wanted_rows(self.batch.runs).next().unwrap_or(self.rows) } else { 0 };
-            self.feed_forward(index, layer, first..self.rows)?;
+            self.feed_forward(index, layer, first_live..self.rows)?;
             if self.observer.layer_done(index, self.s.residual.sums(0..self.rows).view()).is_break() {
                 return Err(Error::Cancelled);
             }
@@ -93,14 +93,14 @@ impl<'a, 'm> Decoder<'a, 'm> {
     }
 
     /// `x += Mixer(input)`, for one batch.
-    fn mix(&mut self, index: usize, layer: &Layer, rows: Range<usize>) -> Result<(), Error> {
+    fn mix(&mut self, index: usize, layer: &Layer, is_live: bool, rows: Range<usize>) -> Result<(), Error> {
         let Self { pass, batch, s, .. } = self;
         let (config, arena) = (pass.config, &mut Arena::over(self.pool));
         let [mut input, mut output] =
             [&mut s.input, &mut s.output].map(|grid| grid.part(0..rows.len(), 0..config.hidden));
         s.residual.read(pass, &layer.mixer_entry, index, rows.clone(), input.reborrow());
         s.residual.begin_layer(pass, index, rows.clone());
-        batch.rows = rows.clone();
+        (batch.rows, batch.is_live) = (rows.clone(), is_live);
         let (input, out) = (input.view(), output.reborrow());
         match (&layer.mixer, &config.kda, &config.attention) {
             (Mixer::Kda(weights), Some(kda), _) => kda::mix(pass, kda, weights, batch, input, out, arena)?,
@@ -113,7 +113,9 @@ impl<'a, 'm> Decoder<'a, 'm> {
             }
             _ => unreachable!("the layers were laid out from this config"),
         }
-        pass.add(s.residual.sums(rows), output.view(), config.residual_scale);
+        if is_live {
+            pass.add(s.residual.sums(rows), output.view(), config.residual_scale);
+        }
         Ok(())
     }
 
