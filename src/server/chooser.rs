@@ -78,7 +78,7 @@ impl Chooser {
         Self { sampler, constraint: None, counts: counts.collect() }
     }
 
-    /// The next token of `channel`. Only content has log-probabilities.
+    /// The next token of `channel`, unless the reply has outgrown its grammar. Only content has log-probabilities.
     pub fn choose(
         &mut self,
         rules: &mut Rules,
@@ -86,23 +86,25 @@ impl Chooser {
         channel: Channel,
         grammars: &Grammars,
         scratch: &mut Scratch,
-    ) -> Result<(u32, Option<Logprobs>), ApiError> {
+    ) -> Result<Option<(u32, Option<Logprobs>)>, ApiError> {
         let logits = scratch.logits.as_mut_slice();
         logits.copy_from_slice(model_logits);
         self.adjust(rules, logits);
         if let Some(grammar) = rules.grammar.take() {
-            self.constraint = Some(Constraint::new(grammars, grammar)?);
+            self.constraint = Some(Constraint::new(grammar));
         }
-        if let Some(constraint) = &mut self.constraint {
-            constraint.restrict(grammars, logits)?;
+        if let Some(constraint) = &mut self.constraint
+            && !constraint.restrict(grammars, logits)?
+        {
+            return Ok(None);
         }
         let id = self.sampler.sample(logits, &mut scratch.candidates);
         if let Some(constraint) = &mut self.constraint {
-            constraint.accept(grammars, id)?;
+            constraint.accept(grammars, id);
         }
         *self.counts.entry(id).or_default() += 1;
         let count = rules.top_logprobs.filter(|_| channel == Channel::Content && grammars.is_text(id));
-        Ok((id, count.map(|count| Logprobs::new(model_logits, id, count))))
+        Ok(Some((id, count.map(|count| Logprobs::new(model_logits, id, count)))))
     }
 
     fn adjust(&self, rules: &Rules, logits: &mut [f32]) {

@@ -120,7 +120,7 @@ impl Limits {
                 + self.values * JSON_VALUE_BYTES,
             // An idle sequence keeps the files of its images.
             self.parallel * (image_bytes / 4 * 3),
-            grammar::reserved_bytes(self.vocabulary, self.parallel),
+            grammar::reserved_bytes(self.vocabulary, self.context, self.parallel),
         ];
         let reserved_bytes = (parts.iter().sum::<usize>() as u64)
             .saturating_add(self.snapshot_bytes)

@@ -76,7 +76,7 @@ impl Server {
         let layout = model_files::open(folder.as_ref(), options.direct_io)?.0.layout;
         let (limits, options) = Limits::plan(&layout, options, &settings)?;
         let mut model = Model::open(folder, &options)?;
-        let grammars = Grammars::new(model.prompter().format()?, limits.vocabulary);
+        let grammars = Grammars::new(model.prompter().format()?, limits.vocabulary, limits.context);
         model.preload()?;
         let (inbox, arrivals) = mpsc::channel();
         let shared = Arc::new(Shared {

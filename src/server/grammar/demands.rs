@@ -2,11 +2,13 @@
 
 use serde_json::{Value, json};
 
+use super::keywords::{lift_long_length, visit};
 use super::schema::{Schema, check_constants};
 use crate::Error;
 use crate::server::error::ApiError;
 use crate::text::{Conversation, Family, ResponseFormat, Thinking, ToolChoice};
 
+#[derive(Clone)]
 pub(super) struct Tool {
     pub name: String,
     /// Only those of a strict tool. Any other takes any object.
@@ -37,7 +39,7 @@ impl Tool {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(in crate::server) struct Demands {
     /// What the content must fit, unless calls take its place.
     pub(super) content: Option<Schema>,
@@ -93,6 +95,16 @@ impl Demands {
 
     pub(super) fn schemas(&self) -> impl Iterator<Item = &Schema> {
         self.content.iter().chain(self.tools.iter().flat_map(|tool| &tool.parameters))
+    }
+
+    /// Lifts each `maxLength` that is long, and returns the least.
+    pub(super) fn lift_long_lengths(&mut self) -> Option<usize> {
+        let parameters = self.tools.iter_mut().flat_map(|tool| &mut tool.parameters);
+        let mut lengths = Vec::new();
+        for schema in self.content.iter_mut().chain(parameters) {
+            visit(&mut schema.json, &mut |keywords| lengths.extend(lift_long_length(keywords)));
+        }
+        lengths.into_iter().min()
     }
 
     /// The first field that calls for a grammar, if any does. Granite's calls always need one: they are a JSON

@@ -106,8 +106,11 @@ impl Arguments<'_> {
         if let Some(target) = schema["$ref"].as_str().filter(|_| has_only(schema, &["$ref"])) {
             return self.forms(self.root.pointer(target.strip_prefix('#')?)?, depth);
         } else if let Some(options) = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"])) {
-            let forms =
-                options.iter().map(|option| self.forms(option, depth).filter(|forms| !forms.is_empty()));
+            let can_fit = |option: &&Value| !option["enum"].as_array().is_some_and(Vec::is_empty);
+            let forms = options
+                .iter()
+                .filter(can_fit)
+                .map(|option| self.forms(option, depth).filter(|forms| !forms.is_empty()));
             return Some(forms.collect::<Option<Vec<_>>>()?.concat());
         }
         let types = match &schema["type"] {

@@ -1,7 +1,10 @@
 //! A JSON schema from a request, within the limits of what can be enforced.
 
+use llguidance::derivre::RegexBuilder;
+use llguidance::regex_to_lark;
 use serde_json::{Number, Value, json};
 
+use super::keywords::{rewrite, visit};
 use crate::server::error::ApiError;
 
 const MAX_VALUES: usize = 4096;
@@ -11,6 +14,7 @@ const MAX_REFERRING: usize = 1024;
 /// Unbounded white space is where a model that would rather not write JSON stays for ever.
 pub(super) const WHITE_SPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
 
+#[derive(Clone)]
 pub(super) struct Schema {
     /// An object.
     pub json: Value,
@@ -33,8 +37,30 @@ impl Schema {
         }
         // llguidance holds every number as a float.
         check_constants(&json, &field, f64::MANTISSA_DIGITS)?;
-        round_bounds_inward(&mut json);
+        let mut problem = None;
+        visit(&mut json, &mut |keywords| problem = problem.take().or_else(|| rewrite(keywords).err()));
+        if let Some(problem) = problem {
+            return Err(ApiError::in_field(&field, problem));
+        }
         Ok(Self { json, field })
+    }
+
+    /// The error for its first pattern that llguidance cannot read.
+    pub fn refused_pattern(&self) -> Option<ApiError> {
+        let mut patterns = Vec::new();
+        visit(&mut self.json.clone(), &mut |keywords| {
+            patterns.extend(keywords.get("pattern").and_then(Value::as_str).map(String::from));
+            let named = keywords.get("patternProperties").and_then(Value::as_object);
+            patterns.extend(named.into_iter().flat_map(|named| named.keys().cloned()));
+        });
+        patterns.iter().find_map(|pattern| {
+            let error = RegexBuilder::new().mk_regex_for_serach(&regex_to_lark(pattern, "dw")).err()?;
+            // The lines before the cause draw the pattern.
+            let error = error.to_string();
+            let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            let problem = format_args!("the pattern `{pattern:.500}` cannot be enforced: {cause}");
+            Some(ApiError::in_field(&self.field, problem))
+        })
     }
 
     pub fn lark(&self) -> String {
@@ -79,23 +105,4 @@ pub(super) fn check_constants(schema: &Value, field: &str, bits: u32) -> Result<
     // The members of `properties` are names, and no keywords.
     let others = children(schema).filter(|&child| !std::ptr::eq(child, &schema["properties"]));
     others.chain(children(&schema["properties"])).try_for_each(|child| check_constants(child, field, bits))
-}
-
-/// The float nearest to a long integer may lie outside the range that the integer bounds.
-fn round_bounds_inward(value: &mut Value) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(round_bounds_inward),
-        Value::Object(members) => {
-            for (keyword, member) in members {
-                let long =
-                    member.as_f64().filter(|bound| bound.abs() >= f64::from(f64::MANTISSA_DIGITS).exp2());
-                match (keyword.as_str(), long) {
-                    ("minimum" | "exclusiveMinimum", Some(bound)) => *member = bound.next_up().into(),
-                    ("maximum" | "exclusiveMaximum", Some(bound)) => *member = bound.next_down().into(),
-                    _ => round_bounds_inward(member),
-                }
-            }
-        }
-        _ => {}
-    }
 }

@@ -84,15 +84,19 @@ impl Running {
         scratch: &mut Scratch,
     ) -> Result<Option<Summary>, ApiError> {
         let task = &mut self.job.task;
-        let reply_tokens = task.input.len() - self.prompt_tokens + 1;
         #[cfg(test)]
-        let logits = &shared.hooks.steer(reply_tokens - 1, logits);
-        let (id, logprobs) =
+        let logits = &shared.hooks.steer(task.input.len() - self.prompt_tokens, logits);
+        let chosen =
             self.chooser.choose(&mut task.rules, logits, task.parser.channel(), &shared.grammars, scratch)?;
         let first_token = *self.first_token.get_or_insert_with(Instant::now);
-        task.input.push(id);
-        let mut events = task.parser.push(id);
-        if reply_tokens == task.max_tokens {
+        let (id, logprobs) = chosen.unzip();
+        let (mut events, logprobs) = (Vec::new(), logprobs.flatten());
+        if let Some(id) = id {
+            task.input.push(id);
+            events = task.parser.push(id);
+        }
+        let reply_tokens = task.input.len() - self.prompt_tokens;
+        if id.is_none() || reply_tokens == task.max_tokens {
             events.extend(task.parser.finish());
         }
         if task.is_single_call

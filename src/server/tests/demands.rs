@@ -4,9 +4,9 @@ use super::*;
 use crate::server::grammar::{Constraint, Demands};
 use crate::text::FinishReason;
 
-const FAMILIES: [&str; 3] = ["granite", "kimi-linear", "k3"];
+pub(super) const FAMILIES: [&str; 3] = ["granite", "kimi-linear", "k3"];
 
-fn serve(family: &str) -> Served {
+pub(super) fn serve(family: &str) -> Served {
     Tiny::new(family).serve_with(&Options { context: 4096, ..options() }, Settings::default())
 }
 
@@ -14,24 +14,24 @@ fn tool(name: &str) -> Value {
     json!({"type": "function", "function": {"name": name}})
 }
 
-fn strict(name: &str, parameters: Value) -> Value {
+pub(super) fn strict(name: &str, parameters: Value) -> Value {
     json!({"type": "function", "function": {"name": name, "strict": true, "parameters": parameters}})
 }
 
-fn object(properties: Value) -> Value {
+pub(super) fn object(properties: Value) -> Value {
     let required = Vec::from_iter(properties.as_object().unwrap().keys());
     json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
 }
 
 /// Whatever the script leaves open, the model ends as soon as it may.
-fn request(served: &Served, tools: Value, choice: Value) -> Value {
+pub(super) fn request(served: &Served, tools: Value, choice: Value) -> Value {
     let stop = served.shared.prompter.format().unwrap().stop_ids()[0].to_string();
     let fields = json!({"tools": tools, "tool_choice": choice, "thinking": false, "logit_bias": {stop: 100}});
     with(with(ask("Hi"), fields), json!({"max_tokens": 1500}))
 }
 
 /// A whole reply with one call, as the model would write it.
-fn calling(family: &str, name: &str, arguments: &Value) -> String {
+pub(super) fn calling(family: &str, name: &str, arguments: &Value) -> String {
     match family {
         "granite" => {
             format!(r#"<|tool_call|>[{{"name": "{name}", "arguments": {arguments}}}]<|end_of_text|>"#)
@@ -61,11 +61,25 @@ fn calling(family: &str, name: &str, arguments: &Value) -> String {
 
 /// The name and arguments of each call of a reply that ended by itself.
 #[track_caller]
-fn calls(served: &Served, request: &Value) -> Vec<(String, Value)> {
+pub(super) fn calls(served: &Served, request: &Value) -> Vec<(String, Value)> {
     let reply = served.client.chat(request).reply();
     assert_ne!(reply.finish_reason, Some(FinishReason::Length), "{reply:?}");
     let calls = reply.tool_calls.into_iter().map(|call| call.function);
     calls.map(|call| (call.name, serde_json::from_str(&call.arguments).unwrap())).collect()
+}
+
+/// Whether the grammar of these tools, tried without the model, allows every token of a reply.
+pub(super) fn allows(served: &Served, tools: &Value, reply: &str) -> bool {
+    let (format, grammars) = (served.shared.prompter.format().unwrap(), &served.shared.grammars);
+    let conversation = serde_json::from_value(request(served, tools.clone(), json!("auto"))).unwrap();
+    let demands = Demands::of_chat(conversation, format.family(), false).unwrap();
+    let mut constraint = Constraint::new(grammars.enforcing(&demands).unwrap().unwrap());
+    format.tokenizer().encode_markup(reply).into_iter().all(|id| {
+        let mut logits = vec![0.0; served.shared.limits.vocabulary];
+        assert!(constraint.restrict(grammars, &mut logits).unwrap(), "the reply was cut short");
+        constraint.accept(grammars, id);
+        logits[id as usize] == 0.0
+    })
 }
 
 #[test]
@@ -222,18 +236,7 @@ fn many_strict_tools_are_told_apart() {
     for family in FAMILIES {
         // A prompt of them all would take too long, so the grammar is tried alone.
         let served = serve(family);
-        let (format, grammars) = (served.shared.prompter.format().unwrap(), &served.shared.grammars);
-        let conversation = serde_json::from_value(request(&served, json!(tools), json!("auto"))).unwrap();
-        let demands = Demands::of_chat(conversation, format.family(), false).unwrap();
-        let fits = |arguments: Value| {
-            let grammar = grammars.enforcing(&demands).unwrap().unwrap();
-            let mut constraint = Constraint::new(grammars, grammar).unwrap();
-            format.tokenizer().encode_markup(&calling(family, "f12", &arguments)).into_iter().all(|id| {
-                let mut logits = vec![0.0; served.shared.limits.vocabulary];
-                constraint.restrict(grammars, &mut logits).unwrap();
-                logits[id as usize] == 0.0 && constraint.accept(grammars, id).is_ok()
-            })
-        };
+        let fits = |arguments| allows(&served, &json!(tools), &calling(family, "f12", &arguments));
         assert!(
             fits(json!({"p12": 1})) && !fits(json!({"p127": 1})) && !fits(json!({"p12": "1"})),
             "{family}"

@@ -7,6 +7,7 @@ mod client;
 mod demands;
 mod replies;
 mod scheduling;
+mod schemas;
 mod scopes;
 mod snapshots;
 
