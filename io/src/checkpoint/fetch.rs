@@ -61,7 +61,10 @@ impl Fetcher {
             checkpoint.source.read_at(name, run.offset_bytes, &mut self.buffer[at..][..run.bytes])?;
             match checkpoint.source.stamp(name) == *stamp {
                 true => Ok(()),
-                false => Err(io::Error::other(format!("{name} changed while it was being read"))),
+                false => Err(io::Error::other(format!(
+                    "the contents, times, links, owner or permissions of {name} changed during this run: run the \
+                     same command again, and it will go on if the weights are the same"
+                ))),
             }
         })
     }

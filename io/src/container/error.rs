@@ -27,10 +27,15 @@ pub enum ContainerError {
     #[error("the files in {drive} belong to the container in {owner}")]
     NotOwner { drive: PathBuf, owner: PathBuf },
     #[error(
-        "{mark} names the container in {owner}, which is no longer there: if no other copy needs the files \
-         beside that mark, delete it and run this again"
+        "{mark} names a container that was in {owner}, and this one may be a copy of it: if no other copy needs \
+         the files beside that mark, delete it and run this again; to remove only this copy, delete its folder"
     )]
     OwnerGone { mark: PathBuf, owner: PathBuf },
+    #[error(
+        "{mark} cannot be read ({error}): if no other container needs the files beside that mark, delete it and \
+         run this again"
+    )]
+    OwnerUnreadable { mark: PathBuf, error: io::Error },
     #[error(
         "{folder} needs {:.2} GB more and its drive has {:.2} GB free",
         *.needed_bytes as f64 / 1e9,

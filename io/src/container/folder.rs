@@ -17,7 +17,7 @@ pub(super) const INDEX: &str = "wastenot.index";
 pub(super) const JOURNAL: &str = "wastenot.journal";
 /// In a folder on another drive.
 pub(super) const OWNER: &str = "wastenot.owner";
-const LOCK: &str = "wastenot.lock";
+pub(super) const LOCK: &str = "wastenot.lock";
 /// Starts the name of every file but the side files.
 const PREFIX: &str = "wastenot.";
 /// What systems put into folders that a user would call empty.

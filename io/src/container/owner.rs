@@ -4,27 +4,79 @@
 //! name a folder that another model has since taken. Neither may change or delete what lies there.
 
 use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
+use same_file::is_same_file;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::error::{At, ContainerError};
-use super::folder::{self, MANIFEST, OWNER, SPARE};
+use super::folder::{self, LOCK, MANIFEST, OWNER, SPARE};
 use super::manifest::Manifest;
-use crate::file;
+use crate::{file, os};
+
+/// What stays when a folder is renamed, and differs in a copy.
+///
+/// No part is enough alone: a deleted folder's inode is used again, and macOS and Windows can copy a birth time.
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    device: u64,
+    inode: u64,
+    birth: String,
+}
+
+impl Identity {
+    /// The caller holds the lock.
+    fn of(folder: &Path) -> io::Result<Self> {
+        let (device, inode) = os::device_and_inode(folder)?;
+        let birth = match fs::metadata(folder)?.created().map(|time| time.duration_since(UNIX_EPOCH)) {
+            Ok(Ok(time)) if !time.is_zero() => time.as_nanos().to_string(),
+            // The filesystem keeps none. The lock is never written, so its times are those of its making.
+            _ => file::stamp(&fs::metadata(folder.join(LOCK))?)?,
+        };
+        Ok(Self { device, inode, birth })
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 struct Owner {
     folder: PathBuf,
+    identity: Option<Identity>,
+    /// All that an older mark has for an identity, and only on Unix.
+    #[serde(skip_serializing)]
     inode: Option<u64>,
     source_identity: String,
     settings: Value,
 }
 
 impl Owner {
-    fn of(drive: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(drive.join(OWNER)).ok()?).ok()
+    fn of(mark: &Path) -> Result<Option<Self>, ContainerError> {
+        match fs::read(mark).and_then(|text| Ok(serde_json::from_slice(&text)?)) {
+            Ok(owner) => Ok(Some(owner)),
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+            Err(error) => Err(ContainerError::OwnerUnreadable { mark: mark.to_owned(), error }),
+        }
+    }
+
+    /// Whether the canonical `folder` is the very one that wrote `mark`. False when in doubt.
+    fn is(&self, folder: &Path, mark: &Path) -> io::Result<bool> {
+        let (found, is_in_place) = (Identity::of(folder)?, self.folder == folder);
+        Ok(match &self.identity {
+            // A drive may get another number each time it is connected.
+            Some(marked) => {
+                marked.inode == found.inode
+                    && marked.birth == found.birth
+                    && (marked.device == found.device || is_in_place)
+            }
+            // A folder that took over the inode or the path was made after the mark.
+            None => {
+                let marked_at = fs::metadata(mark)?.modified()?;
+                self.inode.map_or(is_in_place, |inode| inode == found.inode)
+                    && fs::metadata(folder)?.created().is_ok_and(|born| born <= marked_at)
+            }
+        })
     }
 
     /// False once the container has been moved or deleted.
@@ -32,17 +84,6 @@ impl Owner {
         let manifest = [MANIFEST, SPARE].iter().find_map(|name| Manifest::load(&self.folder.join(name)).ok());
         manifest.is_some_and(|manifest| manifest.drives.iter().flatten().any(|listed| listed == drive))
     }
-}
-
-/// It stays when a folder is renamed, and differs in a copy.
-#[cfg(unix)]
-fn inode(folder: &Path) -> Option<u64> {
-    fs::metadata(folder).ok().map(|metadata| std::os::unix::fs::MetadataExt::ino(&metadata))
-}
-
-#[cfg(not(unix))]
-fn inode(_folder: &Path) -> Option<u64> {
-    None
 }
 
 /// The folder of the container that `drive` belongs to, if that is not the one in `folder`.
@@ -53,23 +94,33 @@ fn other_owner(drive: &Path, folder: &Path, manifest: &Manifest) -> Result<Optio
     if folder::is_container(drive) && fs::canonicalize(drive).at(drive)? != own {
         return Ok(Some(drive.to_owned()));
     }
-    let (Some(owner), ours) = (Owner::of(drive), &manifest.description) else { return Ok(None) };
+    let mark = drive.join(OWNER);
+    let (Some(owner), ours) = (Owner::of(&mark)?, &manifest.description) else { return Ok(None) };
     let is_same_model = owner.source_identity == ours.source_identity && owner.settings == ours.settings;
     if !is_same_model || owner.folder != own && owner.still_lists(drive) {
         Ok(Some(owner.folder))
-    } else if owner.folder == own || owner.inode.is_some_and(|marked| Some(marked) == inode(folder)) {
+    } else if owner.is(&own, &mark).at(folder)? {
         Ok(None)
     } else {
-        Err(ContainerError::OwnerGone { mark: drive.join(OWNER), owner: owner.folder })
+        Err(ContainerError::OwnerGone { mark, owner: owner.folder })
     }
 }
 
 /// The folders that `manifest` lists, less those that are another container's.
 pub(super) fn own_drives(folder: &Path, manifest: &Manifest) -> Result<Vec<PathBuf>, ContainerError> {
     let mut drives = Vec::new();
-    for drive in manifest.drive_folders(folder) {
-        if drive == folder || other_owner(&drive, folder, manifest)?.is_none() {
-            drives.push(drive);
+    for drive in &manifest.drives {
+        let Some(drive) = drive else {
+            drives.push(folder.to_owned());
+            continue;
+        };
+        match other_owner(drive, folder, manifest)? {
+            None => drives.push(drive.clone()),
+            // A copy that was put among its original's data files has no folder of its own.
+            Some(owner) if is_same_file(drive, folder).unwrap_or(false) => {
+                return Err(ContainerError::NotOwner { drive: drive.clone(), owner });
+            }
+            Some(_) => {}
         }
     }
     Ok(drives)
@@ -85,11 +136,12 @@ pub(super) fn take_drives(folder: &Path, manifest: &Manifest) -> Result<(), Cont
     }
     let owner = Owner {
         folder: fs::canonicalize(folder).at(folder)?,
-        inode: inode(folder),
+        identity: Some(Identity::of(folder).at(folder)?),
+        inode: None,
         source_identity: manifest.description.source_identity.clone(),
         settings: manifest.description.settings.clone(),
     };
-    let text = serde_json::to_vec(&owner).map_err(std::io::Error::from).at(folder)?;
+    let text = serde_json::to_vec(&owner).map_err(io::Error::from).at(folder)?;
     for drive in drives() {
         folder::remove_drafts_of(drive, OWNER)?;
         file::replace(drive.join(OWNER), &text).at(drive)?;

@@ -16,7 +16,7 @@ use super::error::{At, ContainerError};
 use super::folder::{self, INDEX, JOURNAL, Lock, MANIFEST, SPARE};
 use super::index::{Entry, Index};
 use super::job::{self, Job};
-use super::manifest::{Manifest, Seal};
+use super::manifest::{Manifest, Seal, Stamp};
 use super::owner::take_drives;
 use super::read::Container;
 use super::visit::{Meter, OnProgress, visit};
@@ -37,7 +37,7 @@ pub enum Outcome {
 /// length. A record must come out the same every time. With no `drives`, a new container lies wholly in `folder`
 /// and an old one stays where it is.
 ///
-/// Records of an earlier run are compared with the source first, unless the job's [`super::Stamp`] vouches for them.
+/// Records of an earlier run are compared with the source first, unless the job's [`Stamp`] vouches for them.
 pub fn write<E, F>(
     folder: &Path,
     job: &Job,
@@ -59,6 +59,8 @@ where
         if !stamp.vouches_for(manifest.description.source_stamp) {
             let stored = Index::load(folder, &manifest).map_err(ContainerError::from)?.originals();
             require_same_records(folder, &stored, threads, &new_fill, progress)?;
+            // The note only saves time, so a folder that is read-only or busy goes without.
+            let _ = note_stamp(folder, manifest, stamp);
         }
         if !drives.is_empty() {
             drives::spread(folder, drives, threads, progress)?;
@@ -145,6 +147,20 @@ where
         }
     });
     compared.map(drop)
+}
+
+/// Spares later runs the comparison that the records of `compared` have just passed.
+fn note_stamp(folder: &Path, mut compared: Manifest, stamp: Stamp) -> Result<(), ContainerError> {
+    if stamp == Stamp::Unknown {
+        return Ok(());
+    }
+    let _lock = Lock::take(folder)?;
+    // The comparison held no lock, so the container may have been spread or replaced since.
+    if Manifest::load_finished(folder)? != compared {
+        return Ok(());
+    }
+    compared.description.source_stamp = stamp;
+    compared.store(folder)
 }
 
 /// Takes the folder and settles where the files go, or returns `None` if it holds a finished container.

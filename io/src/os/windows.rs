@@ -10,8 +10,9 @@ use std::ptr::{self, NonNull};
 
 use windows_sys::Win32::Foundation::{ERROR_HANDLE_EOF, ERROR_IO_PENDING, TRUE};
 use windows_sys::Win32::Storage::FileSystem::{
-    FILE_FLAG_NO_BUFFERING, FILE_FLAG_OVERLAPPED, GetDiskFreeSpaceExW, MOVEFILE_REPLACE_EXISTING,
-    MOVEFILE_WRITE_THROUGH, MoveFileExW, ReadFile, WriteFile,
+    BY_HANDLE_FILE_INFORMATION, FILE_FLAG_BACKUP_SEMANTICS, FILE_FLAG_NO_BUFFERING, FILE_FLAG_OVERLAPPED,
+    GetDiskFreeSpaceExW, GetFileInformationByHandle, MOVEFILE_REPLACE_EXISTING, MOVEFILE_WRITE_THROUGH,
+    MoveFileExW, ReadFile, WriteFile,
 };
 use windows_sys::Win32::System::IO::{GetOverlappedResult, OVERLAPPED, OVERLAPPED_0, OVERLAPPED_0_0};
 use windows_sys::Win32::System::Memory::{
@@ -105,12 +106,23 @@ fn overlapped(
 }
 
 pub fn free_space(folder: &Path) -> io::Result<u64> {
-    // The name of a network share must end in a separator.
-    let folder = wide(&folder.join(""));
+    // The canonical form is free of the limit of 260 characters, and a share's name must end in a separator.
+    let folder = wide(&folder.canonicalize()?.join(""));
     let mut bytes = 0;
     // SAFETY: the path ends in a NUL, and the other two outputs are optional.
     check(unsafe { GetDiskFreeSpaceExW(folder.as_ptr(), &mut bytes, ptr::null_mut(), ptr::null_mut()) })?;
     Ok(bytes)
+}
+
+/// The volume's serial number and the file's index.
+pub fn device_and_inode(path: &Path) -> io::Result<(u64, u64)> {
+    // A folder opens only with this flag.
+    let file = File::options().access_mode(0).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path)?;
+    let mut found = BY_HANDLE_FILE_INFORMATION::default();
+    // SAFETY: the handle is open, and `found` has the type that the call fills.
+    check(unsafe { GetFileInformationByHandle(file.as_raw_handle(), &mut found) })?;
+    let index = u64::from(found.nFileIndexHigh) << 32 | u64::from(found.nFileIndexLow);
+    Ok((found.dwVolumeSerialNumber.into(), index))
 }
 
 /// Both paths are absolute, and in one folder.

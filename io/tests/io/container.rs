@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
@@ -283,6 +284,45 @@ fn records_that_no_stamp_vouches_for_are_compared_with_the_source() {
     }
 }
 
+/// How many records a rerun on a finished container computes.
+fn computed_by_rerun(folder: &Path, stamp: Stamp) -> u32 {
+    let asked = Mutex::default();
+    let outcome = container::write(folder, &stamped(stamp), &[], 1, || noting(&asked), &|_| {});
+    assert_eq!(outcome.unwrap(), Outcome::AlreadyThere);
+    asked.into_inner().unwrap().len() as u32
+}
+
+#[test]
+fn a_finished_container_notes_the_stamp_that_it_was_compared_under() {
+    let folder = written();
+    let stamps = [Stamp::Files(2), Stamp::Files(2), Stamp::Unknown, Stamp::Files(2)];
+    assert_eq!(stamps.map(|stamp| computed_by_rerun(folder.path(), stamp)), [ORIGINALS, 0, ORIGINALS, 0]);
+    let fresh = tempdir().unwrap();
+    write(fresh.path(), &stamped(Stamp::Files(2)), &[]).unwrap();
+    assert_holds(folder.path(), &contents(fresh.path()));
+}
+
+#[test]
+fn a_rerun_that_cannot_note_its_stamp_succeeds() {
+    let folder = written();
+    // Permissions would not stop root.
+    let lock = folder.path().join("wastenot.lock");
+    fs::remove_file(&lock).unwrap();
+    fs::create_dir(&lock).unwrap();
+    assert_eq!([(); 2].map(|()| computed_by_rerun(folder.path(), Stamp::Files(2))), [ORIGINALS; 2]);
+}
+
+#[test]
+fn noting_a_stamp_does_not_undo_a_move_during_the_comparison() {
+    let (folder, far) = (written(), tempdir().unwrap());
+    let new_fill = || {
+        container::spread(folder.path(), &drives(&[(far.path(), 1.0)]), 1, &|_| {}).unwrap();
+        fill
+    };
+    container::write(folder.path(), &stamped(Stamp::Files(2)), &[], 1, new_fill, &|_| {}).unwrap();
+    read_all(folder.path()).unwrap();
+}
+
 #[test]
 fn each_pass_of_a_rerun_reports_its_progress_from_zero() {
     let folder = tempdir().unwrap();
@@ -445,13 +485,86 @@ fn a_copy_of_a_spread_container_cannot_take_the_originals_files() {
     let (copy, elsewhere) = (copy_of(original.path()), tempdir().unwrap());
     let moved = elsewhere.path().join("model");
     fs::rename(original.path(), &moved).unwrap();
-    assert_says(container::remove(copy.path()), "no longer there");
+    assert_says(container::remove(copy.path()), "may be a copy");
     read_all(&moved).unwrap();
-    if cfg!(not(unix)) {
-        fs::remove_file(far.path().join("wastenot.owner")).unwrap();
-    }
     container::remove(&moved).unwrap();
     assert!(!far.path().exists());
+}
+
+fn edit_mark(drive: &Path, change: impl FnOnce(&mut Value)) {
+    edit(&drive.join("wastenot.owner"), |bytes| {
+        let mut mark = serde_json::from_slice(bytes).unwrap();
+        change(&mut mark);
+        *bytes = mark.to_string().into();
+    });
+}
+
+#[test]
+fn a_copy_at_the_originals_path_cannot_take_its_files() {
+    let ((original, far), elsewhere) = (spread_out(), tempdir().unwrap());
+    let (copy, moved) = (copy_of(original.path()), elsewhere.path().join("model"));
+    fs::rename(original.path(), &moved).unwrap();
+    fs::rename(copy.path(), original.path()).unwrap();
+    let (copy, before) = (original.path(), contents(far.path()));
+    assert_says(container::remove(copy), "may be a copy");
+    assert_says(container::spread(copy, &drives(&[(copy, 1.0)]), 1, &|_| {}), "may be a copy");
+    assert_holds(far.path(), &before);
+    read_all(&moved).unwrap();
+}
+
+#[test]
+fn a_folder_that_differs_from_the_mark_in_one_respect_deletes_nothing() {
+    // No test can choose a folder's inode or device, so it is the mark that changes.
+    for (key, other) in [("birth", json!("1")), ("inode", json!(u64::MAX)), ("device", json!(u64::MAX))] {
+        let ((original, far), elsewhere) = (spread_out(), tempdir().unwrap());
+        let moved = elsewhere.path().join("model");
+        fs::rename(original.path(), &moved).unwrap();
+        edit_mark(far.path(), |mark| mark["identity"][key] = other);
+        assert_says(container::remove(&moved), "may be a copy");
+        read_all(&moved).unwrap();
+        // In its old place, another device is the same drive connected anew.
+        fs::rename(&moved, original.path()).unwrap();
+        assert_eq!(container::remove(original.path()).is_ok(), key == "device");
+    }
+}
+
+#[test]
+fn a_mark_without_an_identity_serves_only_a_folder_that_is_older() {
+    let (original, far) = spread_out();
+    let Ok(born) = original.path().metadata().unwrap().created() else { return };
+    edit_mark(far.path(), |mark| {
+        let identity = mark.as_object_mut().unwrap().remove("identity").unwrap();
+        mark["inode"] = json!(cfg!(unix).then_some(&identity["inode"]));
+    });
+    let date_mark = |time| {
+        let mark = fs::File::options().write(true).open(far.path().join("wastenot.owner")).unwrap();
+        mark.set_modified(time).unwrap();
+    };
+    date_mark(born - Duration::from_secs(10));
+    assert_says(container::remove(original.path()), "may be a copy");
+    date_mark(born + Duration::from_secs(10));
+    container::remove(copy_of(original.path()).path()).unwrap();
+    read_all(original.path()).unwrap();
+    container::remove(original.path()).unwrap();
+    assert!(!far.path().exists());
+}
+
+#[test]
+fn a_damaged_mark_gives_nobody_the_files() {
+    let (original, far) = spread_out();
+    edit(&far.path().join("wastenot.owner"), Vec::clear);
+    assert_says(container::remove(copy_of(original.path()).path()), "wastenot.owner cannot be read");
+    read_all(original.path()).unwrap();
+}
+
+#[test]
+fn a_copy_among_the_originals_data_files_cannot_take_them() {
+    let (original, far) = spread_out();
+    for (name, bytes) in contents(original.path()) {
+        fs::write(far.path().join(name), bytes).unwrap();
+    }
+    assert_says(container::remove(far.path()), "belong to");
+    read_all(original.path()).unwrap();
 }
 
 #[test]

@@ -317,7 +317,26 @@ fn an_edit_of_one_weight_is_seen_though_no_sample_holds_it() {
         }
     };
     let outcome = convert::convert(&source, out.path(), &settings, &[], 1, isa::fastest(), &edit_at_first);
-    assert_says(outcome, "changed while it was being read");
+    assert_says(outcome, "changed during this run");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_conversion_that_a_new_link_to_a_shard_stopped_goes_on_as_it_says() {
+    let (copy, out) = (copy_of(KIMI_LINEAR), tempdir().unwrap());
+    let (source, settings) = (Folder::open(copy.path()).unwrap(), Settings::default());
+    let link = |progress: container::Progress| {
+        if progress.done_bytes == 0 {
+            fs::hard_link(copy.path().join(SHARD), copy.path().join("link")).unwrap();
+        }
+    };
+    let outcome = convert::convert(&source, out.path(), &settings, &[], 1, isa::fastest(), &link);
+    assert_says(
+        outcome,
+        &format!("links, owner or permissions of {SHARD} changed during this run: run the same"),
+    );
+    assert_eq!(convert_from(&source, out.path(), &settings).unwrap(), Outcome::Written);
+    assert_holds(out.path(), &contents(converted(copy.path(), &settings).path()));
 }
 
 #[cfg(unix)]
@@ -338,12 +357,21 @@ fn another_checkpoint_or_other_settings_are_refused_but_a_moved_one_is_not() {
     assert_says(convert_into(tuned.path(), out.path(), &Settings::default()), "another source");
     let finer = Settings { expert_bits: Bits::Four, ..Settings::default() };
     assert_says(convert_into(&fixture(GRANITE), out.path(), &finer), "other settings");
+    assert_holds(out.path(), &before);
     let resharded = edited(GRANITE, |_| {});
     assert_eq!(
         convert_into(resharded.path(), out.path(), &Settings::default()).unwrap(),
         Outcome::AlreadyThere
     );
-    assert_holds(out.path(), &before);
+    // The manifests note the new stamp.
+    let mut after = contents(out.path());
+    after.extend(
+        before
+            .clone()
+            .into_iter()
+            .filter(|(name, _)| name.starts_with("wastenot.") && name.ends_with(".json")),
+    );
+    assert!(after == before);
 }
 
 #[test]
