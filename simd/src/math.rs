@@ -79,13 +79,16 @@ pub(crate) fn tanh<S: Simd>(s: S, x: S::F32) -> S::F32 {
     s.div(exp_minus_one, s.add(exp_minus_one, s.splat(2.0)))
 }
 
-/// `max(x, 0) + ln(1 + y)` with `y = exp(−|x|)`, the logarithm as `2·atanh(y / (2 + y))`.
+/// `max(x, 0) + ln(1 + y)` with `y = exp(−|x|)`, the logarithm as `2·atanh(z)` with `z = y / (2 + y)`.
+/// Its first term is written `y − z·y`, so that the rounding of `z` touches only a small part.
 #[inline(always)]
 pub(crate) fn softplus<S: Simd>(s: S, x: S::F32) -> S::F32 {
     let y = exp(s, s.sub(s.splat(0.0), s.abs(x)));
     let z = s.div(y, s.add(y, s.splat(2.0)));
-    let odd_terms = [2.0 / 15.0, 2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0];
-    s.fma(polynomial(s, s.mul(z, z), odd_terms), z, s.max(s.splat(0.0), x))
+    let odd_terms = [2.0 / 15.0, 2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0];
+    let square = s.mul(z, z);
+    let rest = s.sub(s.mul(polynomial(s, square, odd_terms), square), y);
+    s.add(s.fma(rest, z, y), s.max(s.splat(0.0), x))
 }
 
 #[cfg(test)]
@@ -103,7 +106,7 @@ mod tests {
             ("exp", |x| exp(Scalar, x), |x| x.min(EXP_RANGE.1.into()).exp(), 1.2),
             ("tanh", |x| tanh(Scalar, x), f64::tanh, 3.5),
             ("sigmoid", |x| times_sigmoid(Scalar, 1.0, x), |x| 1.0 / (1.0 + (-x).exp()), 2.5),
-            ("softplus", |x| softplus(Scalar, x), |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 3.5),
+            ("softplus", |x| softplus(Scalar, x), |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 2.0),
         ];
         let bits = magnitudes.start.to_bits()..magnitudes.end.to_bits();
         for (name, ours, exact, bound) in functions {
