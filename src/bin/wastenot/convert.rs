@@ -11,7 +11,7 @@ use wastenot_io::machine;
 use wastenot_io::source::Source;
 
 use crate::progress;
-use crate::report::size;
+use crate::report::{self, size};
 use crate::resources::parse_size;
 use crate::storing::{self, EncoderFlags, StorageFlags};
 
@@ -62,6 +62,12 @@ pub fn convert(
     let (settings, isa) = (flags.storage.settings(), flags.encoder.isa()?);
     let side_files = wastenot::side_file_names();
     let conversion = Conversion::prepare(source, &settings, &side_files)?;
+    if let ignored @ [first, ..] = &conversion.ignored_tensors()[..] {
+        report::note(format_args!(
+            "ignoring {} tensors that the model does not use, such as {first:?}",
+            ignored.len()
+        ));
+    }
     let mut threads = flags.encoder.threads_or(default_threads);
     if let Some(budget) = flags.budget {
         let thread_bytes = conversion.thread_bytes();
