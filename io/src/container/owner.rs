@@ -31,10 +31,11 @@ impl Identity {
     /// The caller holds the lock.
     fn of(folder: &Path) -> io::Result<Self> {
         let (device, inode) = os::device_and_inode(folder)?;
-        let birth = match fs::metadata(folder)?.created().map(|time| time.duration_since(UNIX_EPOCH)) {
+        // The lock is never written, so its times are those of its making even where a birth time is made up.
+        let lock = fs::metadata(folder.join(LOCK))?;
+        let birth = match lock.created().map(|time| time.duration_since(UNIX_EPOCH)) {
             Ok(Ok(time)) if !time.is_zero() => time.as_nanos().to_string(),
-            // The filesystem keeps none. The lock is never written, so its times are those of its making.
-            _ => file::stamp(&fs::metadata(folder.join(LOCK))?)?,
+            _ => file::stamp(&lock)?,
         };
         Ok(Self { device, inode, birth })
     }
@@ -44,9 +45,6 @@ impl Identity {
 struct Owner {
     folder: PathBuf,
     identity: Option<Identity>,
-    /// All that an older mark has for an identity, and only on Unix.
-    #[serde(skip_serializing)]
-    inode: Option<u64>,
     source_identity: String,
     settings: Value,
 }
@@ -60,23 +58,15 @@ impl Owner {
         }
     }
 
-    /// Whether the canonical `folder` is the very one that wrote `mark`. False when in doubt.
-    fn is(&self, folder: &Path, mark: &Path) -> io::Result<bool> {
-        let (found, is_in_place) = (Identity::of(folder)?, self.folder == folder);
-        Ok(match &self.identity {
-            // A drive may get another number each time it is connected.
-            Some(marked) => {
-                marked.inode == found.inode
-                    && marked.birth == found.birth
-                    && (marked.device == found.device || is_in_place)
-            }
-            // A folder that took over the inode or the path was made after the mark.
-            None => {
-                let marked_at = fs::metadata(mark)?.modified()?;
-                self.inode.map_or(is_in_place, |inode| inode == found.inode)
-                    && fs::metadata(folder)?.created().is_ok_and(|born| born <= marked_at)
-            }
-        })
+    /// Whether the canonical `folder` is the very one that wrote this mark. False when in doubt.
+    fn is(&self, folder: &Path) -> io::Result<bool> {
+        let found = Identity::of(folder)?;
+        // A drive may get another number each time it is connected.
+        Ok(self.identity.as_ref().is_some_and(|marked| {
+            marked.inode == found.inode
+                && marked.birth == found.birth
+                && (marked.device == found.device || self.folder == folder)
+        }))
     }
 
     /// False once the container has been moved or deleted.
@@ -99,7 +89,7 @@ fn other_owner(drive: &Path, folder: &Path, manifest: &Manifest) -> Result<Optio
     let is_same_model = owner.source_identity == ours.source_identity && owner.settings == ours.settings;
     if !is_same_model || owner.folder != own && owner.still_lists(drive) {
         Ok(Some(owner.folder))
-    } else if owner.is(&own, &mark).at(folder)? {
+    } else if owner.is(&own).at(folder)? {
         Ok(None)
     } else {
         Err(ContainerError::OwnerGone { mark, owner: owner.folder })
@@ -137,7 +127,6 @@ pub(super) fn take_drives(folder: &Path, manifest: &Manifest) -> Result<(), Cont
     let owner = Owner {
         folder: fs::canonicalize(folder).at(folder)?,
         identity: Some(Identity::of(folder).at(folder)?),
-        inode: None,
         source_identity: manifest.description.source_identity.clone(),
         settings: manifest.description.settings.clone(),
     };

@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::Duration;
 
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
@@ -15,9 +14,9 @@ use wastenot_io::container::{
 use wastenot_io::pages::Pages;
 use wastenot_io::readers::Records;
 
-use crate::folders::{assert_holds, assert_says, contents, copy_of, edit};
+use crate::folders::{assert_holds, assert_says, contents, edit};
 
-const ORIGINALS: u32 = 40;
+pub const ORIGINALS: u32 = 40;
 const ALIASED: RecordId = RecordId(3);
 
 pub fn job() -> Job {
@@ -33,7 +32,7 @@ pub fn job() -> Job {
     Job { description, records, side_files: [("tokenizer.json".into(), b"{\"a\": 1}".to_vec())].into() }
 }
 
-fn fill(record: RecordId, buffer: &mut [u8]) -> Result<(), ContainerError> {
+pub fn fill(record: RecordId, buffer: &mut [u8]) -> Result<(), ContainerError> {
     // A fill may count on zeros, so this one adds to them.
     for (at, byte) in buffer.iter_mut().enumerate() {
         *byte += (at % 251) as u8 ^ record.0 as u8 ^ 0x80;
@@ -45,21 +44,21 @@ pub fn write(folder: &Path, job: &Job, drives: &[Drive]) -> Result<Outcome, Cont
     container::write(folder, job, drives, 2, || fill, &|_| {})
 }
 
-fn written() -> TempDir {
+pub fn written() -> TempDir {
     let folder = tempdir().unwrap();
     assert_eq!(write(folder.path(), &job(), &[]).unwrap(), Outcome::Written);
     folder
 }
 
 /// Fails at record `stop`, as a lost connection or a full disk would make it.
-fn write_until(folder: &Path, stop: u32) {
+pub fn write_until(folder: &Path, stop: u32) {
     let failing = |record: RecordId, buffer: &mut [u8]| {
         if record.0 == stop { Err(ContainerError::Invalid("stopped".into())) } else { fill(record, buffer) }
     };
     assert_says(container::write(folder, &job(), &[], 1, || failing, &|_| {}), "stopped");
 }
 
-fn noting(asked: &Mutex<Vec<u32>>) -> impl FnMut(RecordId, &mut [u8]) -> Result<(), ContainerError> {
+pub fn noting(asked: &Mutex<Vec<u32>>) -> impl FnMut(RecordId, &mut [u8]) -> Result<(), ContainerError> {
     |record, buffer| {
         asked.lock().unwrap().push(record.0);
         fill(record, buffer)
@@ -67,13 +66,13 @@ fn noting(asked: &Mutex<Vec<u32>>) -> impl FnMut(RecordId, &mut [u8]) -> Result<
 }
 
 /// Returns the records that had to be computed.
-fn repair(folder: &Path) -> Vec<u32> {
+pub fn repair(folder: &Path) -> Vec<u32> {
     let asked = Mutex::default();
     container::repair(folder, &job(), 1, || noting(&asked), &|_| {}).unwrap();
     asked.into_inner().unwrap()
 }
 
-fn damage(folder: &Path) -> Vec<String> {
+pub fn damage(folder: &Path) -> Vec<String> {
     container::verify(folder, 2, &|_| {}).unwrap().iter().map(Damage::to_string).collect()
 }
 
@@ -92,7 +91,7 @@ pub fn read_all(folder: &Path) -> Result<(), ContainerError> {
 }
 
 /// Edits the manifest and gives it the checksum that goes with that.
-fn reseal(folder: &Path, version: u32, change: impl FnOnce(&mut Value)) {
+pub fn reseal(folder: &Path, version: u32, change: impl FnOnce(&mut Value)) {
     edit(&folder.join("wastenot.json"), |bytes| {
         let mut manifest = serde_json::from_slice::<Value>(bytes).unwrap()["container"].take();
         change(&mut manifest);
@@ -220,141 +219,6 @@ fn damage_to_the_index_and_the_records_at_once_is_mended() {
 }
 
 #[test]
-fn a_rerun_does_only_what_is_missing() {
-    let folder = tempdir().unwrap();
-    write_until(folder.path(), 37);
-    assert_says(Container::open(folder.path(), true), "unfinished");
-    assert_says(container::verify(folder.path(), 1, &|_| {}), "unfinished");
-    // A power cut can lose a record that the journal lists.
-    edit(&folder.path().join("wastenot.04.records"), |bytes| bytes[0] = 0);
-    let asked = Mutex::default();
-    let rerun = || container::write(folder.path(), &job(), &[], 1, || noting(&asked), &|_| {}).unwrap();
-    assert_eq!([rerun(), rerun()], [Outcome::Written, Outcome::AlreadyThere]);
-    assert_eq!(*asked.lock().unwrap(), [4, 37, 38, 39]);
-    assert_holds(folder.path(), &contents(written().path()));
-}
-
-#[test]
-fn another_job_is_refused_and_changes_nothing() {
-    let (finished, unfinished) = (written(), tempdir().unwrap());
-    write_until(unfinished.path(), 9);
-    for folder in [finished.path(), unfinished.path()] {
-        let before = contents(folder);
-        let changed = |change: fn(&mut Job)| {
-            let mut job = job();
-            change(&mut job);
-            write(folder, &job, &[])
-        };
-        assert_says(changed(|job| job.description.source_identity.clear()), "another source (somewhere)");
-        assert_says(changed(|job| job.description.settings = json!(4)), "other settings");
-        assert_says(changed(|job| job.records[0] = Stored::Bytes(2)), "another model");
-        assert_says(changed(|job| job.side_files.clear()), "tokenizer files");
-        assert_holds(folder, &before);
-    }
-}
-
-fn stamped(stamp: Stamp) -> Job {
-    let mut job = job();
-    job.description.source_stamp = stamp;
-    job
-}
-
-/// Writes from a source that differs from the usual one in `edited` alone, and fails at the record after it.
-fn write_edited(folder: &Path, stamp: Stamp, edited: u32) -> Result<Outcome, ContainerError> {
-    let edited_fill = |record: RecordId, buffer: &mut [u8]| match record.0 {
-        number if number == edited => fill(RecordId(0), buffer),
-        number if number == edited + 1 => Err(ContainerError::Invalid("stopped".into())),
-        _ => fill(record, buffer),
-    };
-    container::write(folder, &stamped(stamp), &[], 1, || edited_fill, &|_| {})
-}
-
-#[test]
-fn records_that_no_stamp_vouches_for_are_compared_with_the_source() {
-    for stamp in [Stamp::Files(2), Stamp::Unknown] {
-        let (finished, unfinished) = (written(), tempdir().unwrap());
-        write_until(unfinished.path(), 9);
-        for folder in [finished.path(), unfinished.path()] {
-            let before = contents(folder);
-            assert_says(write_edited(folder, stamp, 8), "other weights");
-            assert_holds(folder, &before);
-            write(folder, &stamped(stamp), &[]).unwrap();
-            read_all(folder).unwrap();
-        }
-    }
-}
-
-/// How many records a rerun on a finished container computes.
-fn computed_by_rerun(folder: &Path, stamp: Stamp) -> u32 {
-    let asked = Mutex::default();
-    let outcome = container::write(folder, &stamped(stamp), &[], 1, || noting(&asked), &|_| {});
-    assert_eq!(outcome.unwrap(), Outcome::AlreadyThere);
-    asked.into_inner().unwrap().len() as u32
-}
-
-#[test]
-fn a_finished_container_notes_the_stamp_that_it_was_compared_under() {
-    let folder = written();
-    let stamps = [Stamp::Files(2), Stamp::Files(2), Stamp::Unknown, Stamp::Files(2)];
-    assert_eq!(stamps.map(|stamp| computed_by_rerun(folder.path(), stamp)), [ORIGINALS, 0, ORIGINALS, 0]);
-    let fresh = tempdir().unwrap();
-    write(fresh.path(), &stamped(Stamp::Files(2)), &[]).unwrap();
-    assert_holds(folder.path(), &contents(fresh.path()));
-}
-
-#[test]
-fn a_rerun_that_cannot_note_its_stamp_succeeds() {
-    let folder = written();
-    // Permissions would not stop root.
-    let lock = folder.path().join("wastenot.lock");
-    fs::remove_file(&lock).unwrap();
-    fs::create_dir(&lock).unwrap();
-    assert_eq!([(); 2].map(|()| computed_by_rerun(folder.path(), Stamp::Files(2))), [ORIGINALS; 2]);
-}
-
-#[test]
-fn noting_a_stamp_does_not_undo_a_move_during_the_comparison() {
-    let (folder, far) = (written(), tempdir().unwrap());
-    let new_fill = || {
-        container::spread(folder.path(), &drives(&[(far.path(), 1.0)]), 1, &|_| {}).unwrap();
-        fill
-    };
-    container::write(folder.path(), &stamped(Stamp::Files(2)), &[], 1, new_fill, &|_| {}).unwrap();
-    read_all(folder.path()).unwrap();
-}
-
-#[test]
-fn each_pass_of_a_rerun_reports_its_progress_from_zero() {
-    let folder = tempdir().unwrap();
-    write_until(folder.path(), 9);
-    let heard = Mutex::new(Vec::<Progress>::new());
-    let listen = |step| heard.lock().unwrap().push(step);
-    container::write(folder.path(), &stamped(Stamp::Unknown), &[], 1, || fill, &listen).unwrap();
-    let heard = heard.into_inner().unwrap();
-    let passes = heard.chunk_by(|a, b| a.total_bytes == b.total_bytes);
-    assert_eq!(Vec::from_iter(passes.map(|pass| pass[0].done_bytes)), [0; 3]);
-}
-
-#[test]
-fn the_first_source_is_not_trusted_once_a_second_has_added_records() {
-    let folder = tempdir().unwrap();
-    write_until(folder.path(), 9);
-    assert_says(write_edited(folder.path(), Stamp::Files(2), 20), "stopped");
-    assert_says(write(folder.path(), &job(), &[]), "other weights");
-}
-
-#[test]
-fn a_manifest_without_a_stamp_is_compared_unless_its_source_is_pinned() {
-    let folder = written();
-    reseal(folder.path(), 1, |manifest| {
-        manifest["description"].as_object_mut().unwrap().remove("source_stamp").unwrap();
-    });
-    assert_says(write_edited(folder.path(), Stamp::Files(1), 8), "other weights");
-    assert_eq!(write(folder.path(), &job(), &[]).unwrap(), Outcome::AlreadyThere);
-    assert_eq!(write_edited(folder.path(), Stamp::Needless, 8).unwrap(), Outcome::AlreadyThere);
-}
-
-#[test]
 fn a_second_writer_is_refused() {
     let folder = tempdir().unwrap();
     let new_fill = || {
@@ -423,171 +287,6 @@ fn a_record_past_4_gib_is_read() {
         manifest["index"]["crc32"] = json!(crc32fast::hash(&fs::read(&index).unwrap()));
     });
     read_all(folder.path()).unwrap();
-}
-
-#[test]
-fn drives_share_by_weight_and_spreading_later_gives_the_same() {
-    let root = tempdir().unwrap();
-    let (own, second) = (root.path().join("own"), root.path().join("second"));
-    let shares = drives(&[(&own, 3.0), (&second, 1.0)]);
-    write(&own, &job(), &shares).unwrap();
-    read_all(&own).unwrap();
-    let container = Container::open(&own, true).unwrap();
-    assert_eq!(container.drives(), 2);
-    for first in [0, 4, 8, 12] {
-        assert_eq!((first..first + 4).map(|record| container.drive_of(RecordId(record))).sum::<usize>(), 1);
-    }
-    drop(container);
-    let at_conversion = [contents(&own), contents(&second)];
-
-    container::spread(&own, &drives(&[(&own, 1.0)]), 2, &|_| {}).unwrap();
-    assert_holds(&own, &contents(written().path()));
-    container::spread(&own, &shares, 2, &|_| {}).unwrap();
-    assert_holds(&own, &at_conversion[0]);
-    assert_holds(&second, &at_conversion[1]);
-
-    fs::remove_dir_all(&second).unwrap();
-    assert_says(Container::open(&own, true), "second is missing");
-    assert_eq!(damage(&own).len(), 1);
-    fs::create_dir(&second).unwrap();
-    repair(&own);
-    assert_holds(&second, &at_conversion[1]);
-
-    container::remove(&own).unwrap();
-    assert!(contents(root.path()).is_empty());
-}
-
-#[test]
-fn senseless_drives_are_refused() {
-    let folder = written();
-    let own = folder.path();
-    let spread = |shares: &[(&Path, f64)]| container::spread(own, &drives(shares), 1, &|_| {});
-    assert_says(spread(&[]), "1 to 16 drives");
-    assert_says(spread(&[(own, f64::NAN)]), "above zero");
-    assert_says(spread(&[(own, 1.0), (&own.join("."), 1.0)]), "twice");
-}
-
-/// A container, and the folder that holds all its records.
-fn spread_out() -> (TempDir, TempDir) {
-    let [own, far] = [(); 2].map(|()| tempdir().unwrap());
-    write(own.path(), &job(), &drives(&[(far.path(), 1.0)])).unwrap();
-    (own, far)
-}
-
-#[test]
-fn a_copy_of_a_spread_container_cannot_take_the_originals_files() {
-    let (original, far) = spread_out();
-    let copy = copy_of(original.path());
-    assert_says(container::spread(copy.path(), &drives(&[(copy.path(), 1.0)]), 1, &|_| {}), "belong to");
-    container::remove(copy.path()).unwrap();
-    read_all(original.path()).unwrap();
-
-    let (copy, elsewhere) = (copy_of(original.path()), tempdir().unwrap());
-    let moved = elsewhere.path().join("model");
-    fs::rename(original.path(), &moved).unwrap();
-    assert_says(container::remove(copy.path()), "may be a copy");
-    read_all(&moved).unwrap();
-    container::remove(&moved).unwrap();
-    assert!(!far.path().exists());
-}
-
-fn edit_mark(drive: &Path, change: impl FnOnce(&mut Value)) {
-    edit(&drive.join("wastenot.owner"), |bytes| {
-        let mut mark = serde_json::from_slice(bytes).unwrap();
-        change(&mut mark);
-        *bytes = mark.to_string().into();
-    });
-}
-
-#[test]
-fn a_copy_at_the_originals_path_cannot_take_its_files() {
-    let ((original, far), elsewhere) = (spread_out(), tempdir().unwrap());
-    let (copy, moved) = (copy_of(original.path()), elsewhere.path().join("model"));
-    fs::rename(original.path(), &moved).unwrap();
-    fs::rename(copy.path(), original.path()).unwrap();
-    let (copy, before) = (original.path(), contents(far.path()));
-    assert_says(container::remove(copy), "may be a copy");
-    assert_says(container::spread(copy, &drives(&[(copy, 1.0)]), 1, &|_| {}), "may be a copy");
-    assert_holds(far.path(), &before);
-    read_all(&moved).unwrap();
-}
-
-#[test]
-fn a_folder_that_differs_from_the_mark_in_one_respect_deletes_nothing() {
-    // No test can choose a folder's inode or device, so it is the mark that changes.
-    for (key, other) in [("birth", json!("1")), ("inode", json!(u64::MAX)), ("device", json!(u64::MAX))] {
-        let ((original, far), elsewhere) = (spread_out(), tempdir().unwrap());
-        let moved = elsewhere.path().join("model");
-        fs::rename(original.path(), &moved).unwrap();
-        edit_mark(far.path(), |mark| mark["identity"][key] = other);
-        assert_says(container::remove(&moved), "may be a copy");
-        read_all(&moved).unwrap();
-        // In its old place, another device is the same drive connected anew.
-        fs::rename(&moved, original.path()).unwrap();
-        assert_eq!(container::remove(original.path()).is_ok(), key == "device");
-    }
-}
-
-#[test]
-fn a_mark_without_an_identity_serves_only_a_folder_that_is_older() {
-    let (original, far) = spread_out();
-    let Ok(born) = original.path().metadata().unwrap().created() else { return };
-    edit_mark(far.path(), |mark| {
-        let identity = mark.as_object_mut().unwrap().remove("identity").unwrap();
-        mark["inode"] = json!(cfg!(unix).then_some(&identity["inode"]));
-    });
-    let date_mark = |time| {
-        let mark = fs::File::options().write(true).open(far.path().join("wastenot.owner")).unwrap();
-        mark.set_modified(time).unwrap();
-    };
-    date_mark(born - Duration::from_secs(10));
-    assert_says(container::remove(original.path()), "may be a copy");
-    date_mark(born + Duration::from_secs(10));
-    container::remove(copy_of(original.path()).path()).unwrap();
-    read_all(original.path()).unwrap();
-    container::remove(original.path()).unwrap();
-    assert!(!far.path().exists());
-}
-
-#[test]
-fn a_damaged_mark_gives_nobody_the_files() {
-    let (original, far) = spread_out();
-    edit(&far.path().join("wastenot.owner"), Vec::clear);
-    assert_says(container::remove(copy_of(original.path()).path()), "wastenot.owner cannot be read");
-    read_all(original.path()).unwrap();
-}
-
-#[test]
-fn a_copy_among_the_originals_data_files_cannot_take_them() {
-    let (original, far) = spread_out();
-    for (name, bytes) in contents(original.path()) {
-        fs::write(far.path().join(name), bytes).unwrap();
-    }
-    assert_says(container::remove(far.path()), "belong to");
-    read_all(original.path()).unwrap();
-}
-
-#[test]
-fn a_container_that_was_moved_by_copying_owns_its_drives_once_their_mark_is_deleted() {
-    let (original, far) = spread_out();
-    let moved = copy_of(original.path());
-    drop(original);
-    let gather = || container::spread(moved.path(), &drives(&[(moved.path(), 1.0)]), 1, &|_| {});
-    assert_says(gather(), "wastenot.owner");
-    fs::remove_file(far.path().join("wastenot.owner")).unwrap();
-    gather().unwrap();
-    read_all(moved.path()).unwrap();
-}
-
-#[test]
-fn a_former_drive_that_now_holds_another_container_is_left_alone() {
-    let (stale, far) = spread_out();
-    fs::remove_dir_all(far.path()).unwrap();
-    write(far.path(), &job(), &[]).unwrap();
-    let before = contents(far.path());
-    assert_says(container::repair(stale.path(), &job(), 1, || fill, &|_| {}), "belong to");
-    container::remove(stale.path()).unwrap();
-    assert_holds(far.path(), &before);
 }
 
 #[test]

@@ -4,13 +4,13 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use tempfile::tempdir;
 use wastenot_io::container::{self, Container, ContainerError};
 
 use crate::container::{drives, job, read_all, write};
-use crate::folders::{assert_holds, contents};
+use crate::folders::contents;
 
 const CHILD_FOLDER: &str = "WASTENOT_TEST_CHILD_FOLDER";
 const READY: &str = "ready to be killed";
@@ -29,9 +29,13 @@ fn survives_kills(name: &str, kills: u32, prepare: fn(&Path), task: fn(&Path), i
     let start = Instant::now();
     task(root);
     let duration = start.elapsed();
-    // This keeps the folder through each removal, and so the inode that the owner's mark holds.
-    fs::write(root.join("own/.DS_Store"), "").unwrap();
-    let expected = ["own", "second"].map(|folder| (root.join(folder), contents(&root.join(folder))));
+    let written = || {
+        let mut folders = ["own", "second"].map(|folder| contents(&root.join(folder)));
+        // The mark differs for each container. Removing one succeeds only if its mark is right.
+        folders[1].remove("wastenot.owner").unwrap();
+        folders
+    };
+    let expected = written();
     for kill in 0..kills {
         container::remove(&root.join("own")).unwrap();
         prepare(root);
@@ -45,7 +49,7 @@ fn survives_kills(name: &str, kills: u32, prepare: fn(&Path), task: fn(&Path), i
         child.wait().unwrap();
         inspect(&root.join("own"));
         task(root);
-        expected.iter().for_each(|(folder, files)| assert_holds(folder, files));
+        assert!(written() == expected, "kill {kill}");
     }
 }
 

@@ -54,7 +54,8 @@ fn a_broken_pull_goes_on_from_the_same_commit_and_a_finished_one_asks_nothing() 
     let whole_bytes = hub.body_bytes();
     hub.misbehave("GET", LAST_SHARD, 30, Fault::ShortRange(1 << 40));
     hub.misbehave("GET", LAST_SHARD, usize::MAX, long_outage());
-    user.run("pull test/model").fails(&[LAST_SHARD]);
+    // On one thread, the outage always finds the same records finished.
+    user.run("pull test/model --threads 1").fails(&[LAST_SHARD]);
     user.run("run test/model Hi").fails(&["unfinished", "wastenot pull test/model"]);
     assert_eq!(user.run("list --json").json()["models"][0]["state"], "unfinished");
 
