@@ -102,7 +102,8 @@ def through_c(job: argparse.Namespace, state: Path) -> Seconds:
         call("input_from_tokens", model, ids, count, None, size_t(0), ctypes.byref(prompt))
     clock.lap("tokenize")
     if job.n:
-        call("generate", model, prompt, ctypes.byref(Generation(top_p=1, max_tokens=job.n)), go_on, None, None)
+        greedy = Generation(top_p=1, max_tokens=job.n)
+        call("generate", model, prompt, ctypes.byref(greedy), go_on, None, None)
         clock.lap("generate")
         call("save_state", model, bytes(state), None, size_t(0))
         clock.lap("save")
