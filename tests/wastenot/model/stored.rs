@@ -1,4 +1,5 @@
-//! What users have stored must go on opening. If a test here fails, add a migration: do not renew the files.
+//! Version 1 of the stored formats must go on opening. If a test here fails, add a migration: do not renew
+//! the files.
 
 use std::fs;
 
