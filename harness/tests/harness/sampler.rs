@@ -92,3 +92,19 @@ proptest! {
         prop_assert_eq!(draws(&logits, Sampling { temperature: 0.0, ..sampling }, 0, isa::fastest(), 2), [first; 2]);
     }
 }
+
+/// Half the probability lies in tokens that are each too unlikely for the sampler's first search.
+#[test]
+fn a_nucleus_reaches_into_a_long_flat_tail() {
+    const TAIL: u32 = 8000;
+    let mut logits = vec![0.0; 1 + TAIL as usize];
+    logits[0] = (TAIL as f32).ln();
+    let sampling = Sampling { temperature: 1.0, top_p: 0.9, ..Sampling::GREEDY };
+    let drawn = draws(&logits, sampling, 0, isa::fastest(), 900);
+    // The nucleus is token 0 and four fifths of the tail, which has four ninths of its probability.
+    let (last, in_tail) = (drawn.iter().max().unwrap(), drawn.iter().filter(|&&token| token > 0).count());
+    assert!(
+        (TAIL * 3 / 4..=TAIL * 4 / 5 + 1).contains(last) && (325..=475).contains(&in_tail),
+        "{last}, {in_tail}"
+    );
+}
