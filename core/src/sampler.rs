@@ -115,7 +115,7 @@ impl Sampler {
             return Some(if top_p < 1.0 { last_of_nucleus(share(mass(kept), top_p), kept) } else { last });
         }
         // With n the whole vocabulary, the tokens below (1 − p) / n have less than 1 − p together, so none of
-        // them is in the nucleus. A trained model's tail is thin enough for a far smaller n.
+        // them is in the nucleus. Where the tail is thin, a far smaller n already finds it.
         let above = |n: usize| self.at_least(probabilities, best.min((1.0 - top_p) / n as f32));
         (top_p < 1.0).then(|| {
             let (mut likely, wanted) = (collect(above(USUAL_TAIL), scratch), share(CERTAIN, top_p));
